@@ -1,0 +1,1 @@
+"""What every patch stands on. Nothing here imports torch."""

@@ -1,0 +1,67 @@
+"""Who is told that the card is a CUDA device, and who is told the truth."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from npu_compat.core import settings
+
+# These break when told "CUDA", so the list cannot lose them.
+_ALWAYS_NATIVE = frozenset({"torch", "torch_npu", "torchair", "npu_compat", "npu_compat_emulator"})
+# These have an Ascend path of their own.
+_NATIVE_BY_DEFAULT = frozenset({"transformers", "accelerate", "deepspeed", "peft", "diffusers", "ray"})
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_native = set(_ALWAYS_NATIVE | _NATIVE_BY_DEFAULT)
+
+
+class _Answers(dict[str | None, bool]):
+    def __missing__(self, module: str | None) -> bool:
+        answer = self[module] = not isinstance(module, str) or module.partition(".")[0] not in _native
+        return answer
+
+
+# By module name. Hot paths index this themselves, to save a call.
+IS_APPLICATION = _Answers()
+
+
+def configure() -> None:
+    """Read NPU_COMPAT_NATIVE: ``name`` adds a package to those told the truth, ``-name`` removes one."""
+    entries = settings.names("NPU_COMPAT_NATIVE")
+    removed = {entry[1:] for entry in entries if entry.startswith("-")}
+    if fixed := sorted(removed & _ALWAYS_NATIVE):
+        raise ValueError(f"NPU_COMPAT_NATIVE cannot remove {', '.join(fixed)}: it only works when told the truth")
+    added = {entry for entry in entries if not entry.startswith("-")}
+    if malformed := sorted(name for name in added | removed if not name.isidentifier()):
+        raise ValueError(f"NPU_COMPAT_NATIVE takes top-level import names, not {', '.join(map(repr, malformed))}")
+    _native.clear()
+    _native.update((_ALWAYS_NATIVE | _NATIVE_BY_DEFAULT | added) - removed)
+    IS_APPLICATION.clear()
+
+
+def sees_cuda() -> bool:
+    """Whether the code that called our caller is application code."""
+    try:
+        return IS_APPLICATION[sys._getframe(2).f_globals.get("__name__")]
+    except ValueError:  # Called from C, with no Python frame above.
+        return False
+
+
+def user_line() -> tuple[str, int]:
+    """File and line of the user's code nearest on the stack; failing that, of the nearest library call."""
+    frame = sys._getframe(1)
+    library = None
+    for_want_of_better = (frame.f_code.co_filename, frame.f_lineno)
+    while True:
+        module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
+        package = str(module).partition(".")[0]
+        # Stand-ins carry other packages' names, so our own code is known by its folder.
+        if package not in _ALWAYS_NATIVE and not file.startswith(_OUR_FOLDER):
+            if IS_APPLICATION[module] and package not in sys.stdlib_module_names and "-packages/" not in file:
+                return file, frame.f_lineno
+            library = library or (file, frame.f_lineno)
+        if frame.f_back is None:
+            return library or for_want_of_better
+        frame = frame.f_back

@@ -1,0 +1,59 @@
+"""Which way the work went: attention routes, and fallbacks with their one notice."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import Counter
+from typing import Any, Literal
+
+from npu_compat.core import callers
+
+# "changed" is for a request that is met another way, at no cost in speed or precision.
+Kind = Literal["cpu", "unfused", "eager", "precision", "changed"]
+
+
+class FallbackWarning(UserWarning):
+    """The result is right, but was reached by another route than on CUDA."""
+
+
+# By route name, such as "npu_fusion_attention TND". Attention adds one for each launch.
+ATTENTION: Counter[str] = Counter()
+
+_fallbacks: dict[tuple[Kind, str], tuple[str, Counter[tuple[str, int]]]] = {}
+_lock = threading.Lock()
+
+
+def fallback(kind: Kind, what: str, why: str) -> None:
+    """Count one use of a slower or different route, and announce the first.
+
+    `what` is a short fixed name, since each one is kept; `why` is the sentence that the user reads.
+    """
+    file, line = callers.user_line()
+    with _lock:
+        first = (kind, what) not in _fallbacks
+        _fallbacks.setdefault((kind, what), (why, Counter()))[1][file, line] += 1
+    if first:
+        warnings.warn_explicit(f"npu_compat: {why}", FallbackWarning, file, line)
+
+
+def snapshot() -> dict[str, Any]:
+    with _lock:
+        fallbacks = [
+            {
+                "kind": kind,
+                "what": what,
+                "why": why,
+                "count": sum(places.values()),
+                "places": [{"file": file, "line": line, "count": n} for (file, line), n in places.most_common()],
+            }
+            for (kind, what), (why, places) in _fallbacks.items()
+        ]
+    return {"attention": dict(ATTENTION), "fallbacks": fallbacks}
+
+
+def reset() -> None:
+    """Forget the counts, so that each notice is given again."""
+    with _lock:
+        _fallbacks.clear()
+    ATTENTION.clear()
