@@ -2,4 +2,11 @@
 
 from npu_compat.core.table import Patch
 
-PATCHES: tuple[Patch, ...] = ()
+PATCHES: tuple[Patch, ...] = (
+    Patch(
+        "children",
+        None,
+        "processes.startup:reach_children",
+        "Each Python that this process starts gets the layer when it first imports torch.",
+    ),
+)

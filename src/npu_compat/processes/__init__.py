@@ -1,0 +1,1 @@
+"""What reaches beyond one process: the start-up hook, environment variables and nvidia-smi."""
