@@ -1,0 +1,87 @@
+"""Environment variables that the layer works out from others.
+
+A value that the user or a scheduler set is never replaced. Each of ours has a marker beside it, which children inherit:
+so a child that is given a new CUDA_VISIBLE_DEVICES knows that the Ascend variable it found is stale, not a choice.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from npu_compat.core.edits import Edits
+
+MARKER_PREFIX = "_NPU_COMPAT_SET_"
+
+# Scripts delete variables from a list made earlier, and must not trip over one that has gone with its source.
+_withdrawn: set[str] = set()
+
+
+class Rule(NamedTuple):
+    sources: tuple[str, ...]
+    target: str
+    update: Callable[[], None]  # Runs at once, and whenever a source changes.
+
+
+def chosen_by_user(name: str, environment: Mapping[str, str] = os.environ) -> bool:
+    return name in environment and environment.get(MARKER_PREFIX + name) != environment[name]
+
+
+def offer(name: str, value: str | None) -> None:
+    """Set a variable, or unset it for None, unless the user has set it."""
+    marker = MARKER_PREFIX + name
+    if chosen_by_user(name):
+        os.environ.pop(marker, None)
+    elif value is not None:
+        os.environ[name] = value
+        os.environ[marker] = value
+    elif name in os.environ:
+        del os.environ[name]
+        os.environ.pop(marker, None)
+        _withdrawn.update((name, marker))
+
+
+def offer_until_undone(edits: Edits, name: str, value: str) -> None:
+    offer(name, value)
+    edits.on_undo(lambda: offer(name, None))
+
+
+def follow(edits: Edits, rules: Sequence[Rule]) -> None:
+    """Keep each rule's target up to date, as the script changes ``os.environ``."""
+    by_source = {source: rule for rule in rules for source in rule.sources}
+    targets = {rule.target for rule in rules}
+
+    def changed(name: str) -> None:
+        if name in by_source:
+            by_source[name].update()
+        elif name in targets and os.environ.pop(MARKER_PREFIX + name, None) is not None:
+            _withdrawn.add(MARKER_PREFIX + name)  # Whoever sets it owns it, even if the value is the same.
+
+    def setting(original: Any) -> Callable[..., None]:
+        def set_variable(environ: Any, name: str, value: str) -> None:
+            original(environ, name, value)
+            if environ is os.environ:
+                changed(name)
+
+        return set_variable
+
+    def deleting(original: Any) -> Callable[..., None]:
+        def delete_variable(environ: Any, name: str) -> None:
+            if environ is not os.environ:
+                original(environ, name)
+            elif name in environ or name not in _withdrawn:
+                original(environ, name)
+                changed(name)
+
+        return delete_variable
+
+    def withdraw_all() -> None:
+        for target in targets:
+            offer(target, None)
+
+    edits.on_undo(withdraw_all)
+    edits.wrap(os._Environ, "__setitem__", setting)
+    edits.wrap(os._Environ, "__delitem__", deleting)
+    for rule in rules:
+        rule.update()

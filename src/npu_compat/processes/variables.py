@@ -1,0 +1,79 @@
+"""CUDA's and NCCL's settings, carried over to the Ascend variables that mean the same."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from npu_compat.core import routes
+from npu_compat.core.edits import Edits
+from npu_compat.core.table import Skip
+from npu_compat.processes import derived
+
+_SWITCH = ("0", "1")
+# Target: its sources, the first set of which counts, and the values that Ascend accepts (None for any).
+# NCCL_BUFFSIZE is left out on purpose: it is in bytes, and HCCL_BUFFSIZE in megabytes.
+COPIED: dict[str, tuple[tuple[str, ...], tuple[str, ...] | None]] = {
+    "HCCL_SOCKET_IFNAME": (("NCCL_SOCKET_IFNAME",), None),
+    "ASCEND_LAUNCH_BLOCKING": (("CUDA_LAUNCH_BLOCKING",), _SWITCH),
+    "PYTORCH_NO_NPU_MEMORY_CACHING": (("PYTORCH_NO_CUDA_MEMORY_CACHING",), _SWITCH),
+    "TORCH_HCCL_BLOCKING_WAIT": (("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"), _SWITCH),
+    "TORCH_HCCL_ASYNC_ERROR_HANDLING": (
+        ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"),
+        (*_SWITCH, "2", "3"),
+    ),
+}
+_ALLOCATOR_SOURCES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_ALLOCATOR_TARGET = "PYTORCH_NPU_ALLOC_CONF"
+
+
+def _copying(target: str, sources: tuple[str, ...], accepted: tuple[str, ...] | None) -> derived.Rule:
+    older_name = target.removeprefix("TORCH_")
+
+    def update() -> None:
+        source = next((name for name in sources if os.environ.get(name, "").strip()), None)
+        if source is None or derived.chosen_by_user(older_name):
+            derived.offer(target, None)
+        elif accepted is None or os.environ[source].strip() in accepted:
+            derived.offer(target, os.environ[source].strip())
+        else:
+            derived.offer(target, None)
+            why = f"{source}={os.environ[source]} is not carried over: {target} takes {' or '.join(accepted)}."
+            routes.fallback("changed", source, why)
+
+    return derived.Rule(sources, target, update)
+
+
+def _update_allocator() -> None:
+    if not any(source in os.environ for source in _ALLOCATOR_SOURCES):
+        derived.offer(_ALLOCATOR_TARGET, None)
+        return
+    from npu_compat.processes import allocator
+
+    derived.offer(_ALLOCATOR_TARGET, allocator.carry_over())
+
+
+def _restore_allocator_sources() -> None:
+    for source in _ALLOCATOR_SOURCES:
+        if source in os.environ:
+            os.putenv(source, os.environ[source])
+
+
+def carry_over(edits: Edits) -> None:
+    edits.on_undo(_restore_allocator_sources)
+    rules = [_copying(target, *row) for target, row in COPIED.items()]
+    derived.follow(edits, [*rules, derived.Rule(_ALLOCATOR_SOURCES, _ALLOCATOR_TARGET, _update_allocator)])
+
+
+def tensorflow_is_wanted() -> bool:
+    forced = os.environ.get("FORCE_TF_AVAILABLE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return forced or sys.modules.get("tensorflow") is not None
+
+
+def keep_tensorflow_out(edits: Edits) -> None:
+    if derived.chosen_by_user("USE_TF"):
+        raise Skip("USE_TF is set")
+    if tensorflow_is_wanted():
+        derived.offer("USE_TF", None)
+        raise Skip("TensorFlow was asked for")
+    derived.offer_until_undone(edits, "USE_TF", "0")
