@@ -119,11 +119,12 @@ class PatchTable:
         except Skip as reason:
             edits.undo()
             self._states[patch.name] = ("skipped", str(reason))
+        except Conflict as error:
+            self.stop(str(error))
+            raise
         except Exception as error:
             edits.undo()
             self._states[patch.name] = ("failed", f"{type(error).__name__}: {error}")
-            if isinstance(error, Conflict):
-                raise
             warnings.warn(
                 f"npu_compat: the patch {patch.name!r} failed and is off ({type(error).__name__}: {error}). "
                 f"This is lost: {patch.summary}",

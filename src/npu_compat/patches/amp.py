@@ -1,0 +1,66 @@
+"""Mixed precision: autocast, its queries, and loss scaling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_compat.core.edits import Edits
+from npu_compat.patches import torch_private
+from npu_compat.patches.translation import on_card, translate_parameters, translating_all
+
+
+def patch_autocast(edits: Edits) -> None:
+    translate_parameters(edits, torch.autocast, "__init__", "device_type")
+    translate_parameters(edits, torch.amp.autocast_mode, "_cast", "device_type")  # custom_fwd's cast_inputs
+    get_dtype, set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
+    for name, wrapper_of in {
+        "get_autocast_dtype": translating_all,
+        "set_autocast_dtype": translating_all,
+        "is_autocast_enabled": _defaulting_to_the_card(arguments=1),
+        "set_autocast_enabled": _defaulting_to_the_card(arguments=2),
+        "get_autocast_gpu_dtype": lambda original: lambda: get_dtype("npu"),
+        "set_autocast_gpu_dtype": lambda original: lambda dtype: set_dtype("npu", dtype),
+    }.items():
+        if hasattr(torch, name):
+            torch_private.wrap_builtin(edits, torch, name, wrapper_of)
+
+
+def _defaulting_to_the_card(arguments: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For the functions whose older form has no device type, and means CUDA."""
+
+    def wrapper_of(original: Callable[..., Any]) -> Callable[..., Any]:
+        translated = translating_all(original)
+
+        def with_a_device(*args: Any, **kwargs: Any) -> Any:
+            if len(args) + len(kwargs) < arguments:
+                return original("npu", *args, **kwargs)
+            return translated(*args, **kwargs)
+
+        return with_a_device
+
+    return wrapper_of
+
+
+def patch_loss_scaling(edits: Edits) -> None:
+    translate_parameters(edits, torch.amp.GradScaler, "__init__", "device")
+    for name in ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"):
+        if hasattr(torch, name):
+            torch_private.wrap_builtin(edits, torch, name, _honouring_the_loss_scale)
+
+
+def _honouring_the_loss_scale(original: Callable[..., None]) -> Callable[..., None]:
+    """torch_npu's fused optimizers accept `grad_scale` and `found_inf`, and use neither."""
+
+    def step(params: Any, grads: Any, *args: Any, **kwargs: Any) -> None:
+        if params and on_card(params[0]):
+            scale, overflowed = kwargs.pop("grad_scale", None), kwargs.pop("found_inf", None)
+            if overflowed is not None and overflowed.item():
+                return
+            if scale is not None:
+                torch._foreach_div_(grads, scale)
+        original(params, grads, *args, **kwargs)
+
+    return step

@@ -1,0 +1,141 @@
+"""Points ``torch.cuda`` and its submodules at the NPU."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch_npu import npu
+
+from npu_compat.core.callers import sees_cuda
+from npu_compat.core.edits import Edits
+from npu_compat.patches import cuda_names
+from npu_compat.patches.cuda_answers import ANSWERS
+from npu_compat.patches.translation import to_npu, translate_parameters
+
+Fate = Literal["mapped", "kept", "no-op", "error"]
+# Useful in these modules, though not in their __all__.
+_UNLISTED = {"nccl": ("version", "is_available"), "jiterator": ("_create_jit_fn", "_create_multi_output_jit_fn")}
+
+
+class Entry(NamedTuple):
+    module: ModuleType
+    submodule: str
+    name: str
+    key: str  # As the tables spell it: a name that torch.cuda has too goes without its submodule.
+    fate: Fate
+
+
+def entries() -> Iterator[Entry]:
+    """Each public name of this torch's ``torch.cuda``, and what becomes of it."""
+    for submodule in cuda_names.MODULES:
+        module = sys.modules.get(f"torch.cuda.{submodule}".rstrip("."))
+        if module is None:
+            continue
+        for name in (*_public_names(module), *_UNLISTED.get(submodule, ()), *cuda_names.PRIVATE.get(submodule, ())):
+            if not hasattr(module, name) or isinstance(getattr(module, name), ModuleType):
+                continue
+            is_shared = submodule in ("", "graphs", "green_contexts", "memory", "random", "streams")
+            key = name if is_shared or name in cuda_names.KEPT else f"{submodule}.{name}"
+            yield Entry(module, submodule, name, key, _fate(key, is_shared))
+
+
+def _public_names(module: ModuleType) -> list[str]:
+    listed = getattr(module, "__all__", None)
+    return listed or [name for name, value in vars(module).items() if name[0] != "_" and _is_of_torch(value)]
+
+
+def _is_of_torch(value: object) -> bool:
+    return callable(value) and str(getattr(value, "__module__", "")).startswith("torch.cuda")
+
+
+def _fate(key: str, may_be_in_torch_npu: bool) -> Fate:
+    if key in cuda_names.KEPT:
+        return "kept"
+    if key in cuda_names.NO_OPS:
+        return "no-op"
+    return "mapped" if key in ANSWERS or (may_be_in_torch_npu and _npu_home(key)) else "error"
+
+
+def _npu_home(key: str) -> Any:
+    name = cuda_names.RENAMED.get(key, key)
+    return next((home for home in (npu, npu.memory) if hasattr(home, name)), None)
+
+
+def apply(edits: Edits) -> None:
+    replacements: dict[int, object] = {}  # One for each original, under however many names it goes.
+    for entry in list(entries()):
+        original = getattr(entry.module, entry.name)
+        is_tensor_type = not entry.submodule and entry.name.endswith("Tensor")  # They have a patch of their own.
+        if entry.fate != "kept" and not is_tensor_type:
+            if id(original) not in replacements:
+                replacements[id(original)] = _replacement(entry, original)
+            edits.set(entry.module, entry.name, replacements[id(original)])
+    translate_parameters(edits, npu.device, "__init__", "device")  # Streams choose their card through it too.
+    edits.wrap(
+        torch.cuda._utils, "_get_device_index", lambda original: _calling(npu.utils, "_get_device_index", original)
+    )
+    edits.wrap(torch.backends.cuda, "is_built", lambda original: _question(lambda: True, original))
+
+
+def _replacement(entry: Entry, original: Any) -> Any:
+    if entry.fate == "error":
+        return _refusal(entry, original)
+    replacement = cuda_names.NO_OPS.get(entry.key) or ANSWERS.get(entry.key)
+    if replacement is None:
+        home, name = _npu_home(entry.key), cuda_names.RENAMED.get(entry.key, entry.key)
+        replacement = getattr(home, name)
+        if isinstance(replacement, FunctionType):
+            replacement = _calling(home, name, original)
+    if not isinstance(replacement, FunctionType):
+        return replacement
+    if entry.key in cuda_names.QUESTIONS:
+        return functools.wraps(original)(_question(replacement, original))
+    return functools.wraps(original)(lambda *args, **kwargs: replacement(*args, **kwargs))
+
+
+def _question(answer: Callable[[], Any], original: Callable[[], Any]) -> Callable[[], Any]:
+    return lambda: answer() if sees_cuda() else original()
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    code = getattr(function, "__code__", None)
+    return code.co_varnames[: code.co_argcount] if code else ()
+
+
+def _calling(home: Any, name: str, original: Any) -> Callable[..., Any]:
+    """Calls torch_npu's function, which may have other names for its device parameters."""
+    theirs = _parameter_names(getattr(home, name))
+    pairs = zip(_parameter_names(original), theirs, strict=False)
+    keywords = {ours: other for ours, other in pairs if "device" in ours and ours not in theirs}
+    is_device = ["device" in parameter for parameter in _parameter_names(original)]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args = (
+            *(to_npu(value) if device else value for value, device in zip(args, is_device, strict=False)),
+            *args[len(is_device) :],
+        )
+        kwargs = {keywords.get(key, key): to_npu(value) if "device" in key else value for key, value in kwargs.items()}
+        # Looked up each time, so that whatever wraps torch_npu's function later is heard.
+        return getattr(home, name)(*args, **kwargs)
+
+    return call
+
+
+def _refusal(entry: Entry, original: Any) -> Any:
+    remedies = cuda_names.REMEDIES
+    remedy = remedies.get(entry.name) or remedies.get(entry.submodule) or cuda_names.DEFAULT_REMEDY
+    message = f"{entry.module.__name__}.{entry.name} has no counterpart in this torch_npu. {remedy}"
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(message)
+
+    if isinstance(original, type):
+        return type(entry.name, (), {"__new__": refuse, "__module__": entry.module.__name__, "__doc__": message})
+    return functools.wraps(original)(refuse)

@@ -1,0 +1,79 @@
+"""``nccl`` becomes ``hccl``, and CUDA devices reach process groups, meshes and FSDP."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_npu
+from torch.distributed import device_mesh, distributed_c10d
+
+from npu_compat.core.callers import sees_cuda
+from npu_compat.core.edits import Edits
+from npu_compat.patches.names import Alias
+from npu_compat.patches.translation import translate_parameters, translating_all
+
+_TO_ASCEND = {"nccl": "hccl", "cuda": "npu"}
+_TO_CUDA = {ascend: cuda for cuda, ascend in _TO_ASCEND.items()}
+
+
+def _respelled(backend: str, words: dict[str, str]) -> str:
+    """A backend name, or a list such as "cpu:gloo,cuda:nccl", with each whole word replaced."""
+    pairs = (pair.split(":") for pair in backend.split(","))
+    return ",".join(dict.fromkeys(":".join(words.get(word.strip().lower(), word) for word in pair) for pair in pairs))
+
+
+def _for_application(backend: str) -> str:
+    cuda_name = _respelled(backend, _TO_CUDA)
+    return backend if cuda_name == backend else Alias(cuda_name, backend)
+
+
+def patch_backend(edits: Edits) -> None:
+    real_new = dist.Backend.__new__
+
+    # Every way of making a group passes its backend through here.
+    def new(cls: Any, name: Any) -> Any:
+        backend = real_new(cls, _respelled(name, _TO_ASCEND) if isinstance(name, str) else name)
+        return _for_application(backend) if sees_cuda() else backend
+
+    edits.set(dist.Backend, "__new__", staticmethod(new))
+    for module in (distributed_c10d, dist):
+        for name in ("init_process_group", "new_group"):
+            translate_parameters(edits, module, name, "device_id")
+        for name in ("get_backend", "get_backend_config", "get_default_backend_for_device"):
+            if hasattr(module, name):
+                edits.wrap(module, name, _answering_nccl)
+        edits.wrap(module, "is_nccl_available", _is_nccl_available)
+    edits.wrap(dist.ProcessGroup, "_get_backend", translating_all)
+    edits.set(dist, "ProcessGroupNCCL", torch_npu._C._distributed_c10d.ProcessGroupHCCL)
+
+
+def _answering_nccl(original: Callable[..., str]) -> Callable[..., str]:
+    def backend_of(*args: Any, **kwargs: Any) -> str:
+        backend = _respelled(original(*args, **kwargs), _TO_ASCEND)
+        return _for_application(backend) if sees_cuda() else backend
+
+    return backend_of
+
+
+def _is_nccl_available(original: Callable[[], bool]) -> Callable[[], bool]:
+    return lambda: bool(torch_npu.distributed.is_hccl_available()) if sees_cuda() else original()
+
+
+def patch_meshes(edits: Edits) -> None:
+    mesh = device_mesh.DeviceMesh
+    translate_parameters(edits, mesh, "__init__", "device_type")
+    real = vars(mesh).get("device_type")
+    if isinstance(real, property):  # Older meshes keep it in a plain attribute.
+
+        def device_type(self: Any) -> Any:
+            kind = real.__get__(self)
+            return Alias("cuda", "npu") if kind == "npu" and sees_cuda() else kind
+
+        edits.set(mesh, "device_type", real.getter(device_type))
+
+
+def patch_fsdp(edits: Edits) -> None:
+    translate_parameters(edits, torch.distributed.fsdp.FullyShardedDataParallel, "__init__", "device_id")

@@ -1,0 +1,62 @@
+"""``device="cuda"`` in every function that makes a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+
+from npu_compat.core.edits import Edits
+from npu_compat.patches import channels_last, torch_private, wide_dtypes
+from npu_compat.patches.translation import NPU_OF, Device, device_code, to_npu
+
+# These are bound by hand in torch, so no operator's schema names them.
+_WITHOUT_SCHEMA = {"asarray", "new", "new_tensor"}
+
+
+def apply(edits: Edits) -> None:
+    for name in sorted(torch_private.operators_with_a_device_keyword() | _WITHOUT_SCHEMA):
+        module, short = (torch.fft, name.removeprefix("fft_")) if name.startswith("fft_") else (torch, name)
+        if isinstance(vars(module).get(short), BuiltinFunctionType):
+            torch_private.wrap_builtin(edits, module, short, _as_tensor if name == "as_tensor" else _factory)
+        if name.startswith("new") and hasattr(torch.Tensor, name):
+            torch_private.wrap_tensor_method(edits, name, _factory)
+
+
+def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
+    npu_of, tensor_type, float64 = NPU_OF.get, torch.Tensor, torch.float64
+
+    # Every tensor that a program makes passes here, so the usual cases make no further call.
+    def factory(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return original(*args)
+        device = kwargs.get("device")
+        if type(device) is str:
+            kwargs["device"] = npu_of(device, device)
+        elif type(device) is Device:
+            kwargs["device"] = npu_of(device_code(device), device)
+        elif device is not None:
+            kwargs["device"] = to_npu(device)
+        if "memory_format" in kwargs:
+            made = channels_last.call(original, args, kwargs)
+        else:
+            made = original(*args, **kwargs)
+        if type(made) is tensor_type and made.dtype is float64:
+            wide_dtypes.notice(made)
+        return made
+
+    return factory
+
+
+def _as_tensor(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The one factory that also takes its device by position."""
+    factory = _factory(original)
+
+    def as_tensor(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 3 and "device" not in kwargs:
+            return factory(*args[:2], device=args[2], **kwargs)
+        return factory(*args, **kwargs)
+
+    return as_tensor

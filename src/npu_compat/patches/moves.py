@@ -1,0 +1,109 @@
+"""``.to("cuda")``, ``.cuda()`` and the other ways to move a tensor, a module or a storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_compat.core.edits import Edits
+from npu_compat.patches import channels_last, torch_private, wide_dtypes
+from npu_compat.patches.translation import NPU_OF, Device, device_code, to_npu, translate_parameters, translating_all
+
+_NOT_GIVEN: Any = object()
+
+
+def apply(edits: Edits) -> None:
+    torch_private.wrap_tensor_method(edits, "to", _to)
+    torch_private.wrap_tensor_method(edits, "cuda", _cuda)
+    torch_private.wrap_tensor_method(edits, "contiguous", _contiguous)
+    for name in ("pin_memory", "is_pinned"):
+        torch_private.wrap_tensor_method(edits, name, translating_all)
+    edits.wrap(torch._C._nn, "_parse_to", translating_all)  # Module.to, and libraries that copy it.
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        edits.wrap(storage, "cuda", _storage_cuda)
+        for name in ("to", "pin_memory", "is_pinned"):
+            translate_parameters(edits, storage, name, "device")
+
+
+def _to(original: Callable[..., Any]) -> Callable[..., Any]:
+    npu_of, tensor_type, float64 = NPU_OF.get, torch.Tensor, torch.float64
+
+    # Models call this in every layer, so the usual cases make no further call.
+    def to(self: torch.Tensor, target: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
+        kind = type(target)
+        if kind is Device:
+            target = npu_of(device_code(target), target)
+        elif kind is str:
+            target = npu_of(target, target)
+        elif target is float64 or target is None or target is _NOT_GIVEN or isinstance(target, str):
+            return _unusual_to(original, self, () if target is _NOT_GIVEN else (to_npu(target), *rest), kwargs)
+        if not kwargs:
+            moved = original(self, target, *rest) if rest else original(self, target)
+        elif "memory_format" in kwargs:
+            moved = channels_last.call(original, (self, target, *rest), kwargs)
+        else:
+            moved = original(self, target, *rest, **kwargs)
+        if moved is not self and type(moved) is tensor_type and moved.dtype is float64:
+            wide_dtypes.notice(moved)
+        return moved
+
+    return to
+
+
+def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    device = kwargs.get("device")
+    if device is not None:
+        kwargs["device"] = to_npu(device)
+    elif (kwargs.get("dtype") is torch.float64 or (args and _has_float64(args))) and wide_dtypes.would_narrow(tensor):
+        # torch_npu gives float32 for a cast to float64, unless the device is named too.
+        if not args:
+            kwargs["device"] = tensor.device
+        elif args[0] is None or args[0] is torch.float64:
+            args = (tensor.device, *args[args[0] is None :])
+    if "memory_format" in kwargs:
+        moved = channels_last.call(original, (tensor, *args), kwargs)
+    else:
+        moved = original(tensor, *args, **kwargs)
+    if moved is not tensor and type(moved) is torch.Tensor and moved.dtype is torch.float64:
+        wide_dtypes.notice(moved)
+    return moved
+
+
+def _has_float64(args: tuple[Any, ...]) -> bool:
+    return any(value is torch.float64 for value in args)
+
+
+def _card(device: Any) -> torch.device:
+    """What ``.cuda(device)`` means."""
+    if device is None:
+        return NPU_OF["cuda"]
+    card = torch.device("npu", device) if isinstance(device, int) else torch.device(to_npu(device))
+    if card.type != "npu":
+        raise RuntimeError(f"Invalid device, must be cuda device, but got {card}")
+    return to_npu(card)  # type: ignore[no-any-return]
+
+
+def _cuda(original: Callable[..., Any]) -> Callable[..., Any]:
+    def cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+        # Not self.to, which a subclass may have written in terms of self.cuda.
+        return torch.Tensor.to(self, _card(device), non_blocking=non_blocking, **kwargs)
+
+    return cuda
+
+
+def _storage_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
+    def cuda(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
+        return self.npu(_card(device), non_blocking)
+
+    return cuda
+
+
+def _contiguous(original: Callable[..., Any]) -> Callable[..., Any]:
+    def contiguous(self: torch.Tensor, *, memory_format: Any = None) -> Any:
+        if memory_format is None:
+            return original(self)
+        return channels_last.call(original, (self,), {"memory_format": memory_format})
+
+    return contiguous

@@ -1,0 +1,94 @@
+"""What a tensor or a device says when it is asked whether it is CUDA."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from npu_compat.core.callers import IS_APPLICATION, sees_cuda
+from npu_compat.core.edits import Edits
+from npu_compat.patches import torch_private
+from npu_compat.patches.names import Alias, npu_name
+from npu_compat.patches.translation import NPU_OF, Device, device_code
+
+CUDA_TYPE = Alias("cuda", "npu")
+# Either spelling of a card, to the code of the NPU's spelling.
+_CARD_CODES = {code: device_code(npu) for code, npu in NPU_OF.items() if isinstance(code, int)}
+_CARD_CODES.update({code: code for code in _CARD_CODES.values()})
+_frame = sys._getframe
+
+
+def patch_tensors(edits: Edits) -> None:
+    def is_cuda(self: Any) -> bool:
+        return device_code(self.device) in _CARD_CODES and IS_APPLICATION[_frame(1).f_globals.get("__name__")]
+
+    for owner in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
+        edits.set(owner, "is_cuda", property(is_cuda, doc=torch.Tensor.is_cuda.__doc__))
+
+
+def patch_devices(edits: Edits) -> None:
+    real_type, real_str, real_repr = (vars(Device)[name] for name in ("type", "__str__", "__repr__"))
+    card_code = _CARD_CODES.get
+    other_types: dict[int, str] = {}
+
+    def type_(self: torch.device) -> str:
+        code = device_code(self)
+        if code in _CARD_CODES:
+            return CUDA_TYPE if IS_APPLICATION[_frame(1).f_globals.get("__name__")] else "npu"
+        if code not in other_types:
+            other_types[code] = real_type.__get__(self)
+        return other_types[code]
+
+    def str_(self: torch.device) -> str:
+        name: str = real_str(self)
+        if device_code(self) not in _CARD_CODES:
+            return name
+        name = npu_name(name)
+        if not sees_cuda():
+            return name
+        cuda_name = name.replace("npu", "cuda")
+        # Such names end up in configurations, and YAML writers refuse a subclass of str.
+        return Alias(cuda_name, name) if _spells_npu(_frame(1).f_code.co_consts) else cuda_name
+
+    def repr_(self: torch.device) -> str:
+        text: str = real_repr(self)
+        return text.replace("'npu'", "'cuda'") if sees_cuda() else text.replace("'cuda'", "'npu'")
+
+    def hash_(self: torch.device) -> int:
+        code = device_code(self)
+        return card_code(code, code)
+
+    def equal(self: torch.device, other: Any) -> Any:
+        if type(other) is not Device:
+            return NotImplemented
+        mine, theirs = device_code(self), device_code(other)
+        return mine == theirs or card_code(mine, mine) == card_code(theirs, theirs)
+
+    def unequal(self: torch.device, other: Any) -> Any:
+        if type(other) is not Device:
+            return NotImplemented
+        mine, theirs = device_code(self), device_code(other)
+        return mine != theirs and card_code(mine, mine) != card_code(theirs, theirs)
+
+    torch_private.set_on_c_class(edits, Device, "type", property(type_))
+    methods: dict[str, Callable[..., Any]] = {
+        "__str__": str_,
+        "__repr__": repr_,
+        "__hash__": hash_,
+        "__eq__": equal,
+        "__ne__": unequal,
+    }
+    for name, method in methods.items():
+        torch_private.set_on_c_class(edits, Device, name, functools.wraps(vars(Device)[name])(method))
+
+
+def _spells_npu(constants: Iterable[object]) -> bool:
+    return any(
+        _spells_npu(constant) if isinstance(constant, tuple | frozenset) else str(constant).partition(":")[0] == "npu"
+        for constant in constants
+        if isinstance(constant, str | tuple | frozenset)
+    )

@@ -1,0 +1,51 @@
+"""``torch.load``: CUDA in `map_location`, and checkpoints that a GPU wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_compat.core.edits import Edits
+from npu_compat.patches.names import Alias, npu_name
+from npu_compat.patches.translation import to_npu, translating
+
+
+def apply(edits: Edits) -> None:
+    # Below torch.load, of which torch_npu has its own copy, and which users import by name.
+    edits.wrap(
+        torch.serialization,
+        "default_restore_location",
+        lambda original: translating(original, "location", translate=_location),
+    )
+    edits.wrap(
+        torch.serialization,
+        "_get_restore_location",
+        lambda original: translating(original, "map_location", translate=_for_either_tag),
+    )
+
+
+def _location(location: Any) -> Any:
+    return str(to_npu(location)) if isinstance(location, str | torch.device) else location
+
+
+def _for_either_tag(map_location: Any) -> Any:
+    """A file is tagged "cuda:0" or "npu:0" by where it was written, and the user's mapping must meet both."""
+    if isinstance(map_location, dict):
+        both = {_respelled(tag): place for tag, place in map_location.items() if isinstance(tag, str)}
+        return {**both, **map_location}
+    if callable(map_location):
+        return _told_cuda(map_location)
+    return map_location
+
+
+def _respelled(tag: str) -> str:
+    return tag.replace("npu", "cuda", 1) if tag.partition(":")[0] == "npu" else npu_name(tag)
+
+
+def _told_cuda(map_location: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    def restore(storage: Any, tag: str) -> Any:
+        return map_location(storage, Alias(_respelled(tag), tag) if tag.startswith("npu") else tag)
+
+    return restore
