@@ -1,0 +1,45 @@
+"""Runs a batch of equally long rows on the fused operators, in the caller's layout."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from npu_compat.attention import decode, operators
+from npu_compat.attention.pattern import FULL, Band
+from npu_compat.attention.scoring import Result, Scoring
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, band: Band, scoring: Scoring, with_lse: bool) -> Result:
+    axis = layout.index("S")
+    blind, queries, unseen, keys = band.trim((0, q.shape[axis], 0, k.shape[axis]))
+    if blind:
+        q = q.narrow(axis, blind, queries - blind)
+    if unseen:
+        k, v = (tensor.narrow(axis, unseen, keys - unseen) for tensor in (k, v))
+    if q.shape[axis] == 1 and decode.fits(q, k, v, layout, scoring, keys - unseen):
+        out, lse = decode.attend(q, k, v, layout, scoring, with_lse)
+    else:
+        call = operators.Call(layout, scoring, band.within(queries - blind, keys - unseen))
+        forward = call.forward(*operators.widened(q, k, v), v)
+        out, lse = forward.out, operators.log_sum_exp(forward) if with_lse else None
+    if blind:
+        out = torch.nn.functional.pad(out, (*(0, 0) * (3 - axis), blind, 0))
+        lse = None if lse is None else torch.nn.functional.pad(lse, (blind, 0), value=math.inf)
+    return out, lse
+
+
+def attend_masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """BNSD inputs under a four-dimensional bool mask."""
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    # The operator averages the values for a row that sees nothing, so such a row sees all and is zeroed afterwards.
+    is_blind = ~visible.any(-1, keepdim=True)
+    leading = (batch, heads) if visible.shape[1] > 1 else visible.shape[:2]
+    hidden = (~(visible | is_blind)).expand(*leading, queries, keys).contiguous()
+    if queries == 1 and leading[1] == 1 and decode.fits(q, k, v, "BNSD", scoring, keys):
+        out, _ = decode.attend(q, k, v, "BNSD", scoring, False, hidden=hidden.expand(batch, 1, 1, keys).contiguous())
+    else:
+        out = operators.Call("BNSD", scoring, FULL, hidden=hidden).forward(*operators.widened(q, k, v), v).out
+    return out.masked_fill(is_blind, 0)

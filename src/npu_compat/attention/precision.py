@@ -1,0 +1,19 @@
+"""Autocast chooses the inputs' dtype, and must then leave the engine's float32 steps alone."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(tensor.device.type, enabled=False) if autocast_dtype(tensor) else contextlib.nullcontext()
