@@ -10,9 +10,12 @@ from typing import Any
 from npu_compat.core import routes, settings
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Conflict
-from npu_compat.processes import derived
+from npu_compat.processes import cards, derived, visible_devices
+from npu_compat.processes.visible_devices import ASCEND, CUDA, Selection
 
-_CUDA, _ASCEND = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
+
+def _selection() -> Selection:
+    return visible_devices.selection(os.environ, cards.count())
 
 
 def _card_has_started() -> bool:
@@ -20,49 +23,48 @@ def _card_has_started() -> bool:
     return is_initialized is not None and is_initialized()
 
 
-def _selection() -> Any:
-    from npu_compat.processes import cards, visible_devices  # Most processes set neither variable.
-
-    return visible_devices.selection(os.environ, cards.count())
-
-
-def _select_cards() -> None:
-    if _CUDA not in os.environ and not derived.chosen_by_user(_ASCEND):
-        if not _card_has_started():
-            derived.offer(_ASCEND, None)
-        return
-    chosen = _selection()
-    value = ",".join(map(str, chosen.ids))
-    if _card_has_started() and not derived.chosen_by_user(_ASCEND):
-        # As on CUDA. Children work it out for themselves.
-        if value != os.environ.get(_ASCEND, value if len(chosen.ids) == _started_count() else None):
-            why = f"{_CUDA} was changed after the card started, so it applies only to processes started from now on."
-            routes.fallback("changed", f"{_CUDA} set late", why)
-        return
-    derived.offer(_ASCEND, value)
+def _announce(chosen: Selection) -> None:
     if chosen.error and settings.card_required():
         raise Conflict(f"NPU_COMPAT_REQUIRE=1, but {chosen.error}")
     if message := chosen.error or chosen.notice:
         routes.fallback("cpu" if chosen.error else "changed", message.partition(" ")[0], message)
 
 
-def _started_count() -> int:
-    return int(sys.modules["torch_npu.npu"].device_count())
+def _follow_cuda_list() -> None:
+    if derived.chosen_by_user(ASCEND):
+        _announce(_selection())
+    elif _card_has_started():
+        # Too late for this process, as on CUDA. Its children work the list out for themselves.
+        in_use = visible_devices.selection({CUDA: os.environ[ASCEND]} if ASCEND in os.environ else {}, cards.count())
+        if _selection().ids != in_use.ids:
+            why = f"{CUDA} was changed after the card started, so it applies only to processes started from now on."
+            routes.fallback("changed", f"{CUDA} set late", why)
+    elif CUDA in os.environ:
+        chosen = _selection()
+        derived.offer(ASCEND, ",".join(map(str, chosen.ids)))
+        _announce(chosen)
+    else:
+        derived.offer(ASCEND, None)
+
+
+def _sort_ascend_list() -> None:
+    """Launchers write it from options such as ``--gpu_ids 1,0``, which CANN would read as no card at all."""
+    value = os.environ.get(ASCEND, "")
+    if (ordered := visible_devices.in_ascending_order(value)) != value:
+        chosen = visible_devices.selection({ASCEND: value}, cards.count())
+        os.environ[ASCEND] = ordered
+        _announce(chosen)
 
 
 def follow_cuda_variable(edits: Edits) -> None:
     # Otherwise is_available() starts CANN's runtime, which fixes the choice. Libraries call it as they are imported.
     derived.offer_until_undone(edits, "PYTORCH_HAL_BASED_NPU_CHECK", "1")
-    derived.follow(edits, [derived.Rule((_CUDA,), _ASCEND, _select_cards)])
-    if derived.chosen_by_user(_ASCEND):
-        from npu_compat.processes.visible_devices import in_ascending_order
-
-        if (ordered := in_ascending_order(os.environ[_ASCEND])) != os.environ[_ASCEND]:
-            edits.set_item(os.environ, _ASCEND, ordered)
+    rules = [derived.Rule((ASCEND,), ASCEND, _sort_ascend_list), derived.Rule((CUDA,), ASCEND, _follow_cuda_list)]
+    derived.follow(edits, rules)
 
 
 def explain_missing_card(edits: Edits) -> None:
-    """CANN says "invalid device ID" or "no NPUs", and names a variable that the user never set."""
+    """CANN says "invalid device ID", and names a variable that the user never set."""
     import torch_npu
 
     def explaining(original: Any) -> Callable[..., Any]:
@@ -70,8 +72,8 @@ def explain_missing_card(edits: Edits) -> None:
             try:
                 return original(*args)
             except RuntimeError as error:
-                if (_CUDA in os.environ or _ASCEND in os.environ) and not (chosen := _selection()).ids:
-                    variable = _ASCEND if derived.chosen_by_user(_ASCEND) else _CUDA
+                variable = ASCEND if derived.chosen_by_user(ASCEND) else CUDA
+                if variable in os.environ and not _card_has_started() and not (chosen := _selection()).ids:
                     cause = chosen.error or f"{variable}={os.environ[variable]} hides every card."
                     raise RuntimeError(f"No CUDA GPUs are available: {cause}") from error
                 raise

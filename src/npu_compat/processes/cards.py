@@ -80,7 +80,9 @@ def _from_npu_smi() -> list[Card]:
     if command is None:
         return []
     try:
-        done = subprocess.run([command, "info"], capture_output=True, text=True, errors="replace", timeout=_NPU_SMI_SECONDS)
+        done = subprocess.run(
+            [command, "info"], capture_output=True, text=True, errors="replace", timeout=_NPU_SMI_SECONDS
+        )
     except (OSError, subprocess.TimeoutExpired):
         return []
     return parse_npu_smi(done.stdout)

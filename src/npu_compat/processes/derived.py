@@ -53,10 +53,10 @@ def follow(edits: Edits, rules: Sequence[Rule]) -> None:
     targets = {rule.target for rule in rules}
 
     def changed(name: str) -> None:
+        if name in targets and os.environ.pop(MARKER_PREFIX + name, None) is not None:
+            _withdrawn.add(MARKER_PREFIX + name)  # Whoever sets it owns it, even if the value is the same.
         if name in by_source:
             by_source[name].update()
-        elif name in targets and os.environ.pop(MARKER_PREFIX + name, None) is not None:
-            _withdrawn.add(MARKER_PREFIX + name)  # Whoever sets it owns it, even if the value is the same.
 
     def setting(original: Any) -> Callable[..., None]:
         def set_variable(environ: Any, name: str, value: str) -> None:

@@ -18,10 +18,6 @@ class Selection(NamedTuple):
     error: str | None = None  # Cards were asked for, and none results.
 
 
-def as_list(ids: tuple[int, ...]) -> str:
-    return ",".join(map(str, ids))
-
-
 def _leading_digits(text: str) -> str:
     return "".join(takewhile("0123456789".__contains__, text))
 
@@ -101,10 +97,9 @@ def selection(environment: Mapping[str, str], card_count: int) -> Selection:
     if not derived.chosen_by_user(ASCEND, environment):
         return Selection(tuple(range(card_count))) if cuda is None else parse_cuda(cuda, card_count)
     ascend = environment[ASCEND]
-    # Launchers write the Ascend variable from options such as --gpu_ids 1,0, which CANN would read as no card.
-    ordered = in_ascending_order(ascend)
+    ordered = in_ascending_order(ascend)  # As the layer does, before CANN reads it.
     chosen = parse_ascend(ordered, card_count)
-    if ordered != ascend and chosen.ids == parse_cuda(ascend, card_count).ids and not chosen.notice:
+    if ordered != ascend and not (chosen.notice or chosen.error):
         chosen = _outcome(ASCEND, ascend, [int(entry) for entry in ascend.split(",")], None)
     if cuda is not None and not chosen.notice and parse_cuda(cuda, card_count).ids != chosen.ids:
         notice = (

@@ -18,7 +18,9 @@ TRIGGERS = SUPPLIED | {"torch", "torch_npu", "transformers", "datasets", "ray"}
 
 
 class _Trigger:
-    def find_spec(self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None) -> "ModuleSpec | None":
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
         if name not in TRIGGERS or not self._fire():
             return None
         # The import under way still holds the old list of finders, which lacks the layer's.

@@ -1,0 +1,184 @@
+"""Ray's "GPU" is the cluster's "NPU". There is one pool, so code in either spelling never books a card twice."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from npu_compat.core import callers
+from npu_compat.core.edits import Edits, rebind_early_imports
+from npu_compat.processes import cards
+from npu_compat.processes.visible_devices import ASCEND, CUDA, in_ascending_order
+
+_SUBMITTERS = ("ray.actor", "ray.remote_function")
+
+
+def as_npu(request: Mapping[str, Any]) -> dict[str, Any]:
+    translated = dict(request)
+    if gpus := translated.pop("GPU", None):
+        # Not the sum: a request copied from a bundle or a total names the same cards twice.
+        translated["NPU"] = max(gpus, translated.get("NPU", 0))
+    return translated
+
+
+def with_gpu(resources: Mapping[str, Any]) -> dict[str, Any]:
+    return {**resources, "GPU": resources["NPU"]} if resources.get("NPU") else dict(resources)
+
+
+class _Cluster:
+    """Knows whether the cluster calls its cards "GPU", as after ``ray start --num-gpus`` without the layer."""
+
+    def __init__(self) -> None:
+        from ray._private import state, worker
+
+        self._state, self._worker = state.state, worker.global_worker
+        self._node_table = state.GlobalState.node_table
+        self._known: tuple[object, bool] = (None, True)
+
+    def has_npu_resource(self) -> bool:
+        node = self._worker.node
+        if node is None or self._known[0] is node:
+            return self._known[1]
+        names = {name for row in self._node_table(self._state) if row["Alive"] for name in row["Resources"]}
+        answer = "NPU" in names or "GPU" not in names
+        if not names.isdisjoint(("NPU", "GPU")):  # Otherwise the machines with cards are still to join.
+            self._known = (node, answer)
+        return answer
+
+
+def _assigned_ids(resource: str) -> list[Any]:
+    from ray._private.worker import global_worker
+
+    if not global_worker.connected:
+        return []
+    ids = global_worker.get_accelerator_ids_for_accelerator_resource(resource, f"^{resource}_group_[0-9A-Za-z]+$")
+    return sorted(ids, key=lambda card: (len(str(card)), str(card)))
+
+
+def _count_cards(edits: Edits) -> None:
+    from ray._private.accelerators.npu import NPUAcceleratorManager
+    from ray._private.node import Node
+
+    def chip_name() -> str | None:
+        return next((card.name for card in cards.list_cards() if " " not in card.name), None)
+
+    def starting(original: Any) -> Callable[..., None]:
+        def start(node: Any, ray_params: Any, *args: Any, **kwargs: Any) -> None:
+            if ray_params.num_gpus is not None:
+                ray_params.resources = {"NPU": ray_params.num_gpus, **(ray_params.resources or {})}
+                ray_params.num_gpus = None
+            original(node, ray_params, *args, **kwargs)
+
+        return start
+
+    edits.set(NPUAcceleratorManager, "get_current_node_num_accelerators", staticmethod(cards.count))
+    if importlib.util.find_spec("acl") is None:  # CANN's Python module, without which Ray logs a traceback.
+        edits.set(NPUAcceleratorManager, "get_current_node_accelerator_type", staticmethod(chip_name))
+    edits.wrap(Node, "__init__", starting)
+
+
+def _translate_requests(edits: Edits) -> None:
+    cluster = _Cluster()
+
+    def requesting(original: Any) -> Callable[..., Any]:
+        def resources_from_ray_options(*args: Any, **kwargs: Any) -> Any:
+            resources = original(*args, **kwargs)
+            # Ray Data and Serve call this for their own books, which are kept in "GPU".
+            submitting = sys._getframe(1).f_globals.get("__name__") in _SUBMITTERS
+            return (
+                as_npu(resources) if resources.get("GPU") and submitting and cluster.has_npu_resource() else resources
+            )
+
+        return resources_from_ray_options
+
+    def grouping(original: Any) -> Callable[..., Any]:
+        def placement_group(bundles: Any, *args: Any, **kwargs: Any) -> Any:
+            well_formed = isinstance(bundles, list) and all(isinstance(bundle, dict) for bundle in bundles)
+            if well_formed and any(bundle.get("GPU") for bundle in bundles) and cluster.has_npu_resource():
+                bundles = [as_npu(bundle) if bundle.get("GPU") else bundle for bundle in bundles]
+            return original(bundles, *args, **kwargs)
+
+        return placement_group
+
+    homes = (sys.modules.get(name) for name in ("ray._common.utils", "ray._private.utils"))
+    home = next(module for module in homes if hasattr(module, "resources_from_ray_options"))
+    edits.wrap(home, "resources_from_ray_options", requesting)
+    edits.wrap(sys.modules["ray.util.placement_group"], "placement_group", grouping)
+
+
+def _reporting(change: Callable[[Any], Any]) -> Callable[[Any], Callable[..., Any]]:
+    return lambda original: lambda *args, **kwargs: change(original(*args, **kwargs))
+
+
+def _values_with_gpu(table: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: with_gpu(resources) for key, resources in table.items()}
+
+
+def _nodes_with_gpu(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{**node, "Resources": with_gpu(node.get("Resources", {}))} for node in nodes]
+
+
+def _groups_with_gpu(table: dict[str, Any]) -> dict[str, Any]:
+    if "bundles" in table:
+        return {**table, "bundles": _values_with_gpu(table["bundles"])}
+    return {key: _groups_with_gpu(group) for key, group in table.items()}
+
+
+def _report_gpus(edits: Edits) -> None:
+    from ray._private import state, worker
+    from ray.runtime_context import RuntimeContext
+
+    def identifying(original: Any) -> Callable[..., Any]:
+        def get_accelerator_ids(context: Any) -> Any:
+            ids = original(context)
+            # The rest of Ray picks its device manager from this, and wants one kind. Ray Train orders ranks by it.
+            wants_gpu = callers.sees_cuda() or sys._getframe(1).f_globals.get("__name__", "").startswith("ray.train.")
+            return {**ids, "GPU": list(map(str, _assigned_ids("NPU")))} if wants_gpu and ids.get("NPU") else ids
+
+        return get_accelerator_ids
+
+    for name in ("total_resources_per_node", "available_resources_per_node"):
+        if hasattr(state.GlobalState, name):
+            edits.wrap(state.GlobalState, name, _reporting(_values_with_gpu))
+    edits.wrap(state.GlobalState, "node_table", _reporting(_nodes_with_gpu))
+    edits.wrap(state.GlobalState, "placement_group_table", _reporting(_groups_with_gpu))
+    edits.wrap(RuntimeContext, "get_assigned_resources", _reporting(with_gpu))
+    edits.wrap(RuntimeContext, "get_accelerator_ids", identifying)
+    edits.wrap(worker, "get_gpu_ids", _reporting(lambda ids: ids or _assigned_ids("NPU")))
+    group = sys.modules["ray.util.placement_group"].PlacementGroup
+    bundle_specs = group.bundle_specs.fget
+    edits.set(group, "bundle_specs", property(lambda self: [with_gpu(bundle) for bundle in bundle_specs(self)]))
+
+
+def _show_assigned_cards(edits: Edits) -> None:
+    from ray._private.accelerators.npu import NPUAcceleratorManager
+    from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager
+
+    setter = "set_current_process_visible_accelerator_ids"
+    show_npus, show_gpus = getattr(NPUAcceleratorManager, setter), getattr(NvidiaGPUAcceleratorManager, setter)
+
+    # Ray may hide each kind of card that a worker did not ask for, but here both kinds are the same cards.
+    def set_npus(ids: list[str]) -> None:
+        if ids or not _assigned_ids("GPU"):
+            value = in_ascending_order(",".join(map(str, ids)))
+            show_npus(value.split(",") if value else [])
+            if value and os.environ.get(ASCEND) == value:
+                os.environ[CUDA] = value  # Actors read it to learn their card.
+
+    def set_gpus(ids: list[str]) -> None:
+        if ids or not _assigned_ids("NPU"):
+            show_gpus(ids)
+
+    edits.set(NPUAcceleratorManager, setter, staticmethod(set_npus))
+    edits.set(NvidiaGPUAcceleratorManager, setter, staticmethod(set_gpus))
+
+
+def translate(edits: Edits) -> None:
+    _count_cards(edits)
+    _translate_requests(edits)
+    _report_gpus(edits)
+    _show_assigned_cards(edits)
+    rebind_early_imports([edits])  # Ray exports its functions under several names.

@@ -1,0 +1,49 @@
+"""HCCL takes its timeouts from the environment, and would give up long before the process group's."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from npu_compat.core import routes
+from npu_compat.core.edits import Edits
+from npu_compat.processes import derived
+
+_CONNECT, _EXECUTE = "HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"
+_SHORTEST_CONNECT, _LONGEST_CONNECT = 120, 7200
+_DEFAULT_EXECUTE, _LONGEST_EXECUTE = 1836, 17340  # The upper limit is that of the chips with the lowest.
+_MARGIN = 60  # torch_npu wants HCCL to time out before the group does, so that HCCL's log says why.
+
+
+def _offer_timeouts(seconds: int) -> None:
+    derived.offer(_CONNECT, str(min(max(seconds, _SHORTEST_CONNECT), _LONGEST_CONNECT)))
+    execute = min(seconds - _MARGIN, _LONGEST_EXECUTE)
+    derived.offer(_EXECUTE, str(execute) if execute > _DEFAULT_EXECUTE else None)
+    if seconds - _MARGIN > _LONGEST_EXECUTE and os.environ[_EXECUTE] == str(_LONGEST_EXECUTE):
+        why = f"HCCL waits {_LONGEST_EXECUTE} s for a collective, not the group's {seconds} s. Set {_EXECUTE} for more."
+        routes.fallback("changed", _EXECUTE, why)
+
+
+def follow_group_timeout(edits: Edits) -> None:
+    from torch.distributed import distributed_c10d
+
+    longest = 0
+
+    # Every way to make a group ends here, with the default timeout filled in.
+    def deriving(original: Any) -> Callable[..., Any]:
+        def new_group(*args: Any, **kwargs: Any) -> Any:
+            nonlocal longest
+            if isinstance(timeout := kwargs.get("timeout"), timedelta):
+                # The variables serve all groups at once.
+                earlier = longest if distributed_c10d.is_initialized() else 0
+                longest = max(earlier, math.ceil(timeout.total_seconds()))
+                _offer_timeouts(longest)
+            return original(*args, **kwargs)
+
+        return new_group
+
+    edits.wrap(distributed_c10d, "_new_process_group_helper", deriving)
+    edits.on_undo(lambda: [derived.offer(name, None) for name in (_CONNECT, _EXECUTE)])
