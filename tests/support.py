@@ -42,7 +42,10 @@ def _start_environment():
     environment = dict(entry.split("=", 1) for entry in entries if "=" in entry)
     for variable in ("PYTHONPATH", "PATH"):
         _without(environment, variable, "npu_compat/processes/")
-    for variable in ("USE_TF", "TORCH_DEVICE_BACKEND_AUTOLOAD", "NPU_COMPAT_REPORT"):
+    # Each variable that the layer worked out has a marker beside it.
+    ours = [name for name in environment if name.startswith("_NPU_COMPAT_")]
+    derived = [name.removeprefix("_NPU_COMPAT_SET_") for name in ours]
+    for variable in (*ours, *derived, "USE_TF", "TORCH_DEVICE_BACKEND_AUTOLOAD", "NPU_COMPAT_REPORT"):
         environment.pop(variable, None)
     return {**environment, "OMP_NUM_THREADS": "1"}
 
