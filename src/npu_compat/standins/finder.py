@@ -14,7 +14,7 @@ from npu_compat.core.edits import Edits
 _FOLDER = os.path.dirname(__file__)
 
 
-class _Finder:
+class StandInFinder:
     def __init__(self, package: str, distribution: str, version: str) -> None:
         self._package, self._distribution, self._version = package, distribution, version
 
@@ -24,6 +24,9 @@ class _Finder:
         if name == self._package:
             return importlib.machinery.PathFinder.find_spec(name, [_FOLDER])
         return None
+
+    def made(self, module: ModuleType | None) -> bool:
+        return getattr(module, "__file__", None) == os.path.join(_FOLDER, self._package, "__init__.py")
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         wanted = getattr(context, "name", None)
@@ -38,8 +41,9 @@ def _normalised(name: str) -> str:
     return name.lower().replace("-", "_").replace(".", "_")
 
 
-def _modules_of(package: str) -> list[str]:
-    return [name for name in list(sys.modules) if name.partition(".")[0] == package]
+def take_modules(package: str) -> dict[str, ModuleType]:
+    """Remove a package and its submodules from ``sys.modules``, and return them."""
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
 
 
 def provide(edits: Edits, package: str, *, distribution: str, version: str) -> None:
@@ -47,14 +51,13 @@ def provide(edits: Edits, package: str, *, distribution: str, version: str) -> N
 
     Inside that folder, import siblings relatively and the rest of npu_compat by its full name.
     """
-    displaced = {name: sys.modules.pop(name) for name in _modules_of(package)}
-    finder = _Finder(package, distribution, version)
+    displaced = take_modules(package)
+    finder = StandInFinder(package, distribution, version)
     sys.meta_path.insert(0, finder)
 
     def withdraw() -> None:
         sys.meta_path = [other for other in sys.meta_path if other is not finder]
-        for name in _modules_of(package):
-            del sys.modules[name]
+        take_modules(package)
         sys.modules.update(displaced)
 
     edits.on_undo(withdraw)

@@ -1,0 +1,12 @@
+"""npu_compat's stand-in for decord, over PyAV."""
+
+from npu_compat.standins.video_libraries import DECORD_VERSION
+
+from . import bridge, logging
+from . import ndarray as nd
+from .base import DECORDError, DECORDLimitReachedError
+from .ndarray import cpu, gpu
+from .video_reader import VideoReader
+
+__all__ = ["DECORDError", "DECORDLimitReachedError", "VideoReader", "bridge", "cpu", "gpu", "logging", "nd"]
+__version__ = DECORD_VERSION

@@ -1,0 +1,1 @@
+"""Only here because programs import the exceptions from it."""

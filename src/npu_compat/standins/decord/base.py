@@ -1,0 +1,9 @@
+"""decord's exceptions."""
+
+
+class DECORDError(Exception):
+    """A file opened, but could not be decoded."""
+
+
+class DECORDLimitReachedError(Exception):
+    """decord raises this after filling in too many damaged frames. The stand-in fills in none: it raises DECORDError."""

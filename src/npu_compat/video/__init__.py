@@ -1,0 +1,12 @@
+"""One decoder over PyAV. It deals in NumPy arrays, and the stand-ins give it each library's face."""
+
+_REMEDY = "pip install 'npu-compat[video]'"
+
+try:
+    import av
+except ImportError as error:
+    raise ImportError(f"npu_compat decodes video with PyAV, which cannot be imported ({error}): {_REMEDY}") from error
+
+# Without it, phone clips would come out on their side.
+if not hasattr(av.VideoFrame, "rotation"):
+    raise ImportError(f"npu_compat needs a newer PyAV than {av.__version__} to decode video: {_REMEDY}")

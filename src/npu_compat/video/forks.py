@@ -1,0 +1,54 @@
+"""Keeps FFmpeg's objects in the process that made them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+_State = TypeVar("_State")
+
+
+class OwnsThreads:
+    """Holds FFmpeg objects that may have worker threads.
+
+    A fork has the objects but not the threads, and freeing them there would wait for ever. So a fork never frees them.
+    """
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def release(self) -> None:
+        """Free at once what would otherwise wait for the garbage collector."""
+
+    # The defaults outlive this module's globals when the interpreter exits.
+    def __del__(self, getpid: Callable[[], int] = os.getpid, keep: Any = ctypes.pythonapi.Py_IncRef) -> None:
+        if self._pid == getpid():
+            self.release()
+        else:
+            keep(ctypes.py_object(dict(vars(self))))
+
+
+class PerProcess(Generic[_State]):
+    """Decoding state for one thread at a time. It is made anew after a fork, a pickle or an error."""
+
+    def __init__(self, state: _State | None = None) -> None:
+        self._slot = (os.getpid(), threading.Lock())
+        self._state = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, ()
+
+    @contextlib.contextmanager
+    def use(self, make: Callable[[], _State]) -> Iterator[_State]:
+        if self._slot[0] != os.getpid():
+            self._state, self._slot = None, (os.getpid(), threading.Lock())
+        with self._slot[1]:
+            state, self._state = self._state, None
+            if state is None:
+                state = make()
+            yield state
+            self._state = state
