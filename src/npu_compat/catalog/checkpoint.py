@@ -2,4 +2,11 @@
 
 from npu_compat.core.table import Patch
 
-PATCHES: tuple[Patch, ...] = ()
+PATCHES: tuple[Patch, ...] = (
+    Patch(
+        "transformers_fp8",
+        "transformers.modeling_utils",
+        "integrations.transformers_fp8:dequantise_on_load",
+        "from_pretrained dequantises an FP8 checkpoint to bf16 on the host, and says how much memory that takes.",
+    ),
+)

@@ -1,0 +1,68 @@
+"""Carries out a conversion, one output shard at a time."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from npu_compat.checkpoint import encode, shard
+from npu_compat.checkpoint.destination import Destination, Finished, source_stamps
+from npu_compat.checkpoint.errors import Refused
+from npu_compat.checkpoint.plan import Plan, make_plan
+from npu_compat.checkpoint.workers import in_threads
+
+
+def convert(source: Path, destination_path: Path, target: str) -> dict[str, Any]:
+    """Converts, or resumes doing so. The result is fit for ``json.dumps``."""
+    plan = make_plan(source, target)
+    destination = Destination(destination_path, plan)
+    sizes = {name: sum(step.weight.tensor.size for step in steps) for name, steps in plan.shards.items()}
+    stamps = {name: source_stamps(plan, name) for name in plan.shards}
+    with destination.claimed():
+        resumed = set(destination.finished)
+        done = sum(sizes[name] for name in resumed)
+        with tqdm(desc=f"to {target}", total=sum(sizes.values()), initial=done, unit="B", unit_scale=True) as progress:
+            for name in plan.shards:
+                if name not in resumed:
+                    _write_shard(plan, name, stamps[name], destination, progress)
+        for file in plan.copied:
+            destination.add_file(file, functools.partial(shutil.copyfile, source / file))
+        for file, text in plan.documents.items():
+            destination.add_file(file, functools.partial(Path.write_bytes, data=text))
+
+    worst = max(destination.finished.values(), key=lambda finished: finished.worst_error)
+    counts = Counter(step.encode for steps in plan.shards.values() for step in steps)
+    return {
+        "source": str(source),
+        "destination": str(destination_path),
+        "to": target,
+        "shards": len(plan.shards),
+        "resumed_shards": len(resumed),
+        "bytes": sum(finished.size for finished in destination.finished.values()),
+        "tensors": {
+            "int8": counts[encode.as_int8],
+            "bf16": counts[encode.as_bf16],
+            "unchanged": counts[encode.unchanged],
+        },
+        "worst_relative_error": worst.worst_error,
+        "worst_tensor": worst.worst_tensor if worst.worst_error else None,
+        "copied": plan.copied,
+        "not_copied": plan.not_copied,
+    }
+
+
+def _write_shard(plan: Plan, name: str, stamps: dict[str, list[int]], destination: Destination, progress: Any) -> None:
+    contents: dict[str, shard.Content] = {}
+    worst = (0.0, "")
+    for step, encoded in in_threads(lambda step: step.encode(step.weight), plan.shards[name]):
+        contents.update(encoded.contents)
+        worst = max(worst, (encoded.error, step.weight.tensor.name))
+        progress.update(step.weight.tensor.size)
+    if source_stamps(plan, name) != stamps:
+        raise Refused(f"the source changed while it was being read ({', '.join(stamps)})")
+    destination.add_shard(name, lambda path: shard.write(path, contents), Finished(0, stamps, *worst))
