@@ -1,0 +1,48 @@
+"""ATen operators whose CPU kernel is missing, or does not behave like the card's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+_Kernel = Callable[..., Any]
+
+
+def _matmul_backward(
+    _: _Kernel, gradient: Tensor, left: Tensor, right: Tensor, wanted: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """torch_npu differentiates matmul as one operator."""
+    rows, columns = left, right
+    if right.dim() == 1:
+        columns, gradient = right.unsqueeze(-1), gradient.unsqueeze(-1)
+    if left.dim() == 1:
+        rows, gradient = left.unsqueeze(0), gradient.unsqueeze(-2)
+    if columns.dim() == 2:  # One product, instead of one for each batch and then their sum.
+        rows, gradient = rows.flatten(0, -2), gradient.flatten(0, -2)
+    return (
+        (gradient @ columns.mH).sum_to_size(rows.shape).reshape(left.shape) if wanted[0] else None,
+        (rows.mH @ gradient).sum_to_size(columns.shape).reshape(right.shape) if wanted[1] else None,
+    )
+
+
+def _fused_adamw(kernel: _Kernel, *args: Any, **kwargs: Any) -> None:
+    """torch_npu accepts a loss scale and an overflow flag, and uses neither."""
+    kernel(*args, **{**kwargs, "grad_scale": None, "found_inf": None})
+
+
+def _histc(kernel: _Kernel, values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The CPU kernel takes no integers."""
+    if values.is_floating_point():
+        return kernel(values, *args, **kwargs)
+    return kernel(values.double(), *args, **kwargs).to(values.dtype)
+
+
+# By name and overload. Each is handed the CPU kernel, then the arguments.
+SUBSTITUTES: dict[str, _Kernel] = {
+    "matmul_backward": _matmul_backward,
+    "_fused_adamw_": _fused_adamw,
+    "_fused_adamw_.tensor_lr": _fused_adamw,
+    "histc": _histc,
+}
