@@ -10,8 +10,10 @@ from torch import Tensor
 
 from npu_compat.attention import checks, engine, host_copies
 from npu_compat.attention.pattern import Pattern, Span, batch_samples, checked_spans, packed_samples
+from npu_compat.attention.tracing import never_traced
 
 
+@never_traced
 def fused_attention(
     q: Tensor,
     k: Tensor,

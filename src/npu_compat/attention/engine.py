@@ -26,9 +26,16 @@ def attend_packed(
         if obstacle is None and plan(pattern).launches:
             arguments = (q, k, v, pattern, scoring, with_lse)
             return decode.attend_packed(*arguments) or packed.attend(*arguments)
-        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-        out, lse = _attend_unfused(q, k, v, pattern, scoring, None, obstacle)
-        return out[0].transpose(0, 1), lse[0] if with_lse else None
+        out, lse = attend_packed_unfused(q, k, v, pattern, scoring, obstacle)
+        return out, lse if with_lse else None
+
+
+def attend_packed_unfused(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring, obstacle: str | None
+) -> tuple[Tensor, Tensor]:
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+    out, lse = _attend_unfused(q, k, v, pattern, scoring, None, obstacle)
+    return out[0].transpose(0, 1), lse[0]
 
 
 def attend_batch(

@@ -41,12 +41,17 @@ def card() -> Card:
     has_sinks = tuple(map(int, re.findall(r"\d+", cann)[:2])) >= _FIRST_CANN_WITH_SINKS
     return Card(
         fused,
-        has_sinks and _takes("npu_fusion_attention", "sink"),
-        _takes("npu_fusion_attention_v2", "pse_type"),
+        has_sinks and takes("npu_fusion_attention", "sink"),
+        takes("npu_fusion_attention_v2", "pse_type"),
     )
 
 
-def _takes(operator: str, argument: str) -> bool:
+def is_on_fusing_card(tensor: Tensor) -> bool:
+    return tensor.device.type == "npu" and card().has_fused_operators
+
+
+@functools.cache
+def takes(operator: str, argument: str) -> bool:
     found = getattr(torch.ops.npu, operator, None)
     return found is not None and any(each.name == argument for each in found.default._schema.arguments)
 

@@ -1,0 +1,22 @@
+"""Layer norm, under the names of flash-attn's CUDA extension."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from npu_compat.standins.flash_attn_import import absent_names
+
+from .._norm import DropoutAddNorm, dropout_add_norm_function, normalised
+
+__getattr__ = absent_names(__name__)
+
+dropout_add_layer_norm = dropout_add_norm_function("dropout_add_layer_norm", __name__, is_rms=False)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    return normalised(x, weight, bias, epsilon, False, x.dtype)
+
+
+class DropoutAddLayerNorm(DropoutAddNorm):
+    _has_bias = True
+    _function = staticmethod(dropout_add_layer_norm)
