@@ -1,0 +1,1 @@
+"""Known Ascend errors, found in a log or in an uncaught exception."""

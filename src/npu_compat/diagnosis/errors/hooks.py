@@ -1,0 +1,115 @@
+"""Adds the cause and the remedy under the traceback of an uncaught Ascend error."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from npu_compat.core.edits import Edits
+
+
+def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    """The exceptions that a traceback prints, in its order."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    yield from _chain(error.__cause__ if error.__suppress_context__ else error.__context__, seen)
+    yield error
+    if any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__):
+        for member in error.exceptions:  # type: ignore[attr-defined]
+            yield from _chain(member, seen)
+
+
+def _explain(error: BaseException | None) -> None:
+    # Nothing here may add a second error to the user's own.
+    with contextlib.suppress(Exception):
+        if not isinstance(error, Exception):
+            return
+        from npu_compat.diagnosis.errors.search import likely_causes
+
+        for finding in likely_causes("\n".join(map(str, _chain(error, set())))):
+            sys.stderr.write(f"npu_compat: cause: {finding.cause}\nnpu_compat: remedy: {finding.remedy}\n")
+        sys.stderr.flush()
+
+
+def _chain_hook(edits: Edits, owner: Any, after: Callable[..., None]) -> None:
+    previous, is_on = owner.excepthook, True
+
+    def excepthook(*arguments: Any) -> None:
+        previous(*arguments)
+        if is_on:
+            after(*arguments)
+
+    def withdraw() -> None:
+        nonlocal is_on
+        is_on = False
+        # torch_npu and torch.distributed put hooks over ours, which have to stay.
+        if owner.excepthook is excepthook:
+            owner.excepthook = previous
+
+    owner.excepthook = excepthook
+    edits.on_undo(withdraw)
+
+
+def _torch_npu_is_failing_to_import() -> bool:
+    traceback = sys.exc_info()[2]
+    while traceback and traceback.tb_frame.f_globals.get("__name__") != "torch_npu":
+        traceback = traceback.tb_next
+    return traceback is not None
+
+
+def explain_uncaught_errors(edits: Edits) -> None:
+    explained = None  # An id: the exception itself would keep its frames, and so their tensors, alive.
+
+    def after_traceback(kind: object, error: BaseException, traceback: object) -> None:
+        nonlocal explained
+        explained = id(error)
+        _explain(error)
+
+    def at_exit() -> None:
+        """For a program that replaced the hook without calling ours, as rich and typer do."""
+        error = getattr(sys, "last_value", None)
+        if id(error) != explained and "_pytest" not in sys.modules:  # pytest leaves its last failure there.
+            _explain(error)
+
+    def withdraw() -> None:
+        # A broken torch_npu switches the layer off, and that is the error most in need of explaining.
+        if not _torch_npu_is_failing_to_import():
+            atexit.unregister(at_exit)
+
+    _chain_hook(edits, sys, after_traceback)
+    _chain_hook(edits, threading, lambda failure: _explain(failure.exc_value))
+    atexit.register(at_exit)
+    edits.on_undo(withdraw)
+
+
+def explain_errors_of_child_processes(edits: Edits) -> None:
+    """multiprocessing prints a child's traceback itself, without the hook."""
+    process = sys.modules["multiprocessing.process"].BaseProcess
+    failures: list[Exception] = []
+
+    def remembering(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def wrapper(self: Any) -> Any:
+            try:
+                return run(self)
+            except Exception as error:
+                failures[:] = [error]
+                raise
+
+        return wrapper
+
+    def explaining(bootstrap: Callable[..., int]) -> Callable[..., int]:
+        def wrapper(*args: Any, **kwargs: Any) -> int:
+            failures.clear()
+            status = bootstrap(*args, **kwargs)
+            _explain(failures.pop() if failures else None)
+            return status
+
+        return wrapper
+
+    edits.wrap(process, "run", remembering)
+    edits.wrap(process, "_bootstrap", explaining)

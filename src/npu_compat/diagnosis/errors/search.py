@@ -1,0 +1,191 @@
+"""Finds the known errors in a text, in constant memory, and folds their repeats."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_compat.diagnosis.errors.known import KNOWN_ERRORS, KnownError
+from npu_compat.diagnosis.errors.log_text import readable
+
+_REACH = 2000  # How much of a line is read on either side of a fragment.
+_MOST_DETAILS = 5
+_MOST_RANKS = 4096
+_KIND_ORDER = ("cause", "symptom", "warning")
+
+_COLOUR = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ufeff]+")
+_LINE_END = re.compile(rb"[\r\n]")
+_RANK = re.compile(rb"\[(?:rank|default) ?(\d{1,6})\]|RankID:(\d{1,6})\b|^ *(\d{1,6}): |^\[\d+,(\d{1,6})\]<std")
+# A bare number is as likely a step, a pid or the end of a loss, so the words before it must call it a code.
+_CODE = re.compile(
+    rb"(?:[Cc]ode(?: is)?|\bret|\bret[Vv]al|runtime result|[Ee]rror|ERROR|failed(?: with)?|status)"
+    rb"[ :=\[(]{1,4}(\d{6})(?!\w|\.\d)"
+)
+_DIGITS_ALIKE = bytes.maketrans(b"123456789\r", b"000000000\n")
+
+_BY_CODE = {b"%d" % code: error for error in KNOWN_ERRORS for code in error.codes}
+_FRAGMENTS = [
+    (fragment.encode(), fragment.encode().translate(_DIGITS_ALIKE), error)
+    for error in KNOWN_ERRORS
+    for fragment in error.fragments
+]
+
+
+@dataclass
+class Finding:
+    error: KnownError
+    line: int
+    text: str
+    count: int = 0
+    ranks: dict[int, None] = field(default_factory=dict)  # In the order in which they reported it.
+    details: dict[str, None] = field(default_factory=dict)
+
+    def _filled(self, sentence: str) -> str:
+        return sentence.replace("{}", ", ".join(self.details) or self.error.no_detail)
+
+    @property
+    def cause(self) -> str:
+        return self._filled(self.error.cause)
+
+    @property
+    def remedy(self) -> str:
+        return self._filled(self.error.remedy)
+
+    def add_detail(self, detail: str) -> None:
+        if detail.isdigit():  # A size that is needed: only the largest matters.
+            self.details = {max([*self.details, detail], key=int): None}
+        elif len(self.details) < _MOST_DETAILS:
+            self.details[detail] = None
+        elif detail not in self.details:
+            self.details["and more"] = None
+
+    def as_json(self) -> dict[str, Any]:
+        about = {"name": self.error.name, "kind": self.error.kind, "cause": self.cause, "remedy": self.remedy}
+        return {**about, "line": self.line, "text": self.text, "count": self.count, "ranks": list(self.ranks)}
+
+
+def _whole_lines(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Pieces that end with a line. A line too long for that is cut, marked so, and its end repeated in the next."""
+    rest = b""
+    for block in blocks:
+        piece = rest + block
+        end = max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1
+        if len(piece) - end > 4 * _REACH:
+            yield piece, True
+            rest = piece[-3 * _REACH :]
+        else:
+            yield piece[:end], False
+            rest = piece[end:]
+    yield rest, False
+
+
+def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]:
+    """The piece without colour, and where each error shows in it, by a fragment (True) or by a code."""
+    # With their digits made alike, a log's lines fall into a few shapes. Only those are searched for everything.
+    shapes = _COLOUR.sub(b"", b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
+    candidates = [(fragment, error) for fragment, shape, error in _FRAGMENTS if shape in shapes]
+    has_code = b"000000" in shapes and _CODE.search(shapes)
+    if not candidates and not has_code:
+        return piece, []
+    piece = _COLOUR.sub(b"", piece)
+    found = []
+    for fragment, error in candidates:
+        at = piece.find(fragment)
+        while at >= 0:
+            before, after = piece[max(at - 1, 0) : at], piece[at + len(fragment) : at + len(fragment) + 1]
+            # EI0002 inside a hash is no error, though it may follow an escaped line break.
+            if not (fragment[-1:].isdigit() and (after.isalnum() or (before.isalnum() and before != b"n"))):
+                found.append((at, error, True))
+            at = piece.find(fragment, at + len(fragment))
+    if has_code:
+        found += [(code.start(1), _BY_CODE[code[1]], False) for code in _CODE.finditer(piece) if code[1] in _BY_CODE]
+    return piece, sorted(found, key=lambda sighting: sighting[0])
+
+
+def _line_around(piece: bytes, at: int) -> tuple[int, int]:
+    floor = max(at - _REACH, 0)
+    start = max(piece.rfind(b"\n", floor, at) + 1, piece.rfind(b"\r", floor, at) + 1, floor)
+    end = _LINE_END.search(piece, at, at + _REACH)
+    return start, end.start() if end else at + _REACH
+
+
+def _excerpt(piece: bytes, start: int, at: int, end: int) -> str:
+    before, after = (_CONTROL.sub(" ", readable(part)) for part in (piece[start:at], piece[at:end]))
+    return (("..." + before[-120:] if len(before) > 123 else before) + after[:240] + "..." * (len(after) > 240)).strip()
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._found: dict[str, Finding] = {}
+        self._line_feeds = self._returns = 0
+        self._line_by_returns: dict[str, int] = {}
+        self._counted_on_open_line: set[str] = set()
+
+    def read(self, piece: bytes, is_cut: bool) -> None:
+        piece, sightings = _sightings(piece)
+        counted, previous = self._counted_on_open_line, 0
+        for at, error, by_fragment in sightings:
+            if counted and _LINE_END.search(piece, previous, at):
+                counted.clear()
+            previous = at
+            if not (
+                is_cut and at > len(piece) - _REACH // 4
+            ):  # The next piece has that one, with the rest of its text.
+                self._note(piece, at, error, by_fragment)
+        if counted and _LINE_END.search(piece, previous):
+            counted.clear()
+        if not self._line_feeds:
+            self._returns += piece.count(b"\r")
+        # The next piece repeats the end of a cut one, which holds no line end.
+        self._line_feeds += piece.count(b"\n")
+
+    def _note(self, piece: bytes, at: int, error: KnownError, by_fragment: bool) -> None:
+        start, end = _line_around(piece, at)
+        line = piece[start:end]
+        if by_fragment and error.only_if and not re.search(error.only_if.encode(), line):
+            return
+        finding = self._found.get(error.name)
+        if finding is None:
+            number = self._line_feeds + piece.count(b"\n", 0, at) + 1
+            finding = self._found[error.name] = Finding(error, number, _excerpt(piece, start, at, end))
+            self._line_by_returns[error.name] = self._returns + piece.count(b"\r", 0, at) + 1
+        if error.name not in self._counted_on_open_line:
+            self._counted_on_open_line.add(error.name)
+            finding.count += 1
+        if len(finding.ranks) < _MOST_RANKS and (rank := _RANK.search(line)):
+            finding.ranks[int(rank[rank.lastindex or 0])] = None
+        if error.detail:
+            for detail in re.findall(error.detail.encode(), line):
+                finding.add_detail(detail[:100].decode())
+
+    def findings(self) -> list[Finding]:
+        found = self._found.values()
+        if not self._line_feeds:  # Elsewhere a carriage return only redraws a progress bar, and grep -n ignores it.
+            for finding in found:
+                finding.line = self._line_by_returns[finding.error.name]
+        kept = [finding for finding in found if finding.error.only_with in ("", *self._found)]
+        replaced = {name for finding in kept for name in (finding.error.only_with, finding.error.replaces)}
+        kept = [finding for finding in kept if finding.error.name not in replaced]
+        return sorted(kept, key=lambda finding: _KIND_ORDER.index(finding.error.kind))
+
+
+def find_in_blocks(blocks: Iterable[bytes]) -> list[Finding]:
+    """Causes in the order of their first appearance, then symptoms, then warnings."""
+    search = _Search()
+    for piece, is_cut in _whole_lines(blocks):
+        search.read(piece, is_cut)
+    return search.findings()
+
+
+def find_in_text(text: str) -> list[Finding]:
+    return find_in_blocks([text.encode(errors="replace")])
+
+
+def likely_causes(text: str) -> list[Finding]:
+    """The few findings that say why something failed: its causes, or else its first symptom."""
+    findings = find_in_text(text)
+    causes = [finding for finding in findings if finding.error.kind == "cause"]
+    return causes[:3] or [finding for finding in findings if finding.error.kind == "symptom"][:1]

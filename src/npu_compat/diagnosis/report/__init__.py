@@ -1,0 +1,37 @@
+"""The run report as a file. Without NPU_COMPAT_REPORT, nothing beyond this module is loaded."""
+
+from __future__ import annotations
+
+import os
+
+from npu_compat.core.edits import Edits
+from npu_compat.core.table import Conflict, Skip
+
+VARIABLE = "NPU_COMPAT_REPORT"
+
+
+def _require_variable() -> None:
+    if not os.environ.get(VARIABLE):
+        raise Skip(f"{VARIABLE} is not set")
+
+
+def write_report(edits: Edits) -> None:
+    _require_variable()
+    # The report describes every layer, so only the top one can make it. It is asked through the public function.
+    from npu_compat import report
+    from npu_compat.diagnosis.report import files, recorder
+
+    try:
+        place = files.Place(os.environ[VARIABLE])
+    except ValueError as error:
+        raise Conflict(f"{VARIABLE}: {error}") from None
+    for name, value in place.variables_for_children().items():
+        edits.set_item(os.environ, name, value)
+    recorder.Recorder(place, report).start(edits)
+
+
+def count_torch_npu_fallbacks(edits: Edits) -> None:
+    _require_variable()
+    from npu_compat.diagnosis.report import operators
+
+    operators.count_cpu_fallbacks(edits)

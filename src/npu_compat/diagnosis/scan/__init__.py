@@ -1,0 +1,1 @@
+"""Reads a repository, without running it, for what the layer cannot fix."""

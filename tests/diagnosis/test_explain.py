@@ -1,0 +1,220 @@
+import bz2
+import gzip
+import json
+import lzma
+import random
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npu_compat.cli import main
+from npu_compat.diagnosis.errors import log_text
+from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
+from npu_compat.diagnosis.errors.search import find_in_blocks, find_in_text
+from support import cli
+
+MESSAGES = {
+    "cann-not-loaded": "ImportError: libhccl.so: cannot open shared object file: No such file or directory",
+    "driver-not-loaded": "ImportError: libascend_hal.so: cannot open shared object file",
+    "nnal-not-loaded": "OSError: libatb.so: cannot open shared object file",
+    "torch-mismatch": "ImportError: /opt/lib/libtorch_npu.so: undefined symbol: _ZN3c105Error",
+    "torch-npu-not-loaded": "RuntimeError: Failed to load the backend extension: torch_npu. You can disable",
+    "cuda-torch": "RuntimeError: Two accelerators cannot be used at the same time in PyTorch: npu and cuda.",
+    "source-tree": "ModuleNotFoundError: No module named 'torch_npu._C'",
+    "static-tls": "ImportError: libgomp-d22c30c5.so.1: cannot allocate memory in static TLS block",
+    "unknown-chip": "RuntimeError: Unsupported soc version: Ascend910B4-1",
+    "first-generation-chip": "Can not support soc_version: 104.",
+    "cann-python-packages": "NPU error, error code is 500001\n  [Init][Env]init env failed!",
+    "cann-compiler": "NPU function error: AclSetCompileopt(aclCompileOpt::ACL_PRECISION_MODE), error code is 500001",
+    "acl-internal": "NPU error, error code is 500001",
+    "kernel-package": "EZ9999: Parse dynamic kernel config fail, please check if the opp_kernel package is installed",
+    "operator-not-in-cann": "aclnnFoo or aclnnFooGetWorkspaceSize not in libopapi.so, or libopapi.sonot found.",
+    "operator-not-in-torch-npu": "AttributeError: module 'torch_npu' has no attribute 'npu_top_k'",
+    "custom-operator": "AttributeError: '_OpNamespace' 'custom' object has no attribute 'npu_sparse_attn'",
+    "cuda-extension": "AttributeError: '_OpNamespace' '_C' object has no attribute 'rms_norm'",
+    "untranslated-cuda": "AssertionError: Torch not compiled with CUDA enabled",
+    "flash-attn-missing": "PackageNotFoundError: No package metadata was found for flash_attn",
+    "compile-backend": "ModuleNotFoundError: No module named 'torch._inductor.triton_heuristics'",
+    "invalid-device": "NPU function error: c10_npu::SetDevice(device_id_), error code is 107001",
+    "no-context": "[Error]: The context is empty.",
+    "fork": "RuntimeError: Cannot re-initialize NPU in forked subprocess.",
+    "out-of-memory": "torch.OutOfMemoryError: NPU out of memory. Tried to allocate 1.50 GiB (NPU 0; 60.97 GiB total",
+    "allocator-option": "RuntimeError: Unrecognized key 'backend' in NPU allocator config.",
+    "bad-address": "RuntimeError: ACL stream synchronize failed, error code:507015",
+    "ai-core-timeout": "rtStreamSynchronize execute failed, runtime result = 507014[FUNC:ReportCallError]",
+    "ai-cpu-fault": "error code is 507018",
+    "vector-core-fault": "synchronize stream failed, ret=507035",
+    "chip-unreadable": "NPU error, error code is 507008",
+    "device-not-started": "open device 0 failed, runtime result = 507033.",
+    "driver": "retCode=507899",
+    "graph-engine": "NPU error, error code is 500002",
+    "earlier-operator": "RuntimeError: The Inner error is reported as above. The process exits for this inner error",
+    "operator-not-started": "call aclnnCast failed, error code is 561103",
+    "operator-refused": "call aclnnIndex failed, error code is 161002",
+    "attention-mask-shape": "get unsupported atten_mask shape, the shape is [2, 1, 1, 77]",
+    "float64": "error code is 161002\nEZ1001: Tensor self not implemented for DT_DOUBLE, should be in dtype support list",
+    "complex": "EZ1001: self not implemented for DT_COMPLEX64, should be",
+    "float64-cast": "Warning: Device do not support double dtype now, dtype cast repalce with float.",
+    "cpu-fallback": "CAUTION: The operator 'aten::lgamma.out' is not currently supported on the NPU backend and will",
+    "float64-reduction": "RuntimeError: HCCL allreduce: Unsupported data type at::kDouble",
+    "collective-dtype": "RuntimeError: Unsupported data type for HCCL process group",
+    "reduce-op": "RuntimeError: Cannot use ReduceOp.AVG with HCCL",
+    "gather": "RuntimeError: ProcessGroupHCCL does not support gather",
+    "no-hccl-backend": "RuntimeError: No backend type associated with device type npu",
+    "hccl-buffer": "HCCL_BUFFSIZE is too SMALL, maxBs = 256",
+    "hccl-expert-buffer": "HCCL_BUFFSIZE_EP is too SMALL, maxBs = 256",
+    "device-still-held": "EJ0001: Failed to initialize the HCCP process. Reason: Maybe the last training process",
+    "hccl-port": "EJ0003: [PID: 88] Failed to bind the IP port.",
+    "wrong-interface": "EI0001: Environment variable is invalid.\n[Init][HostIP]get host ip fail by socket Ifname.",
+    "hccl-variable": "EI0001: Environment variable [HCCL_ALGO] is invalid.",
+    "root-not-reached": "Ranktable_Detect_Failed(EI0015): Failed to collect cluster information",
+    "connect-timeout": "EI0006: Getting socket times out.",
+    "ranks-disagree": "EI0005: The arguments for collective communication are inconsistent between ranks",
+    "collective-timeout": "EI0002: The wait execution of the Notify register times out.",
+}
+FAILED_RUN = f"""\
+加载模型 loading
+[rank0]: {MESSAGES["float64-cast"]}
+[rank0]: {MESSAGES["collective-timeout"]}
+[rank3]: 错误 {MESSAGES["out-of-memory"]}
+[rank1]: {MESSAGES["collective-timeout"]}
+[rank2]: {MESSAGES["bad-address"]}
+"""
+IN_FAILED_RUN = [("out-of-memory", 4, 1), ("bad-address", 6, 1), ("collective-timeout", 3, 2), ("float64-cast", 2, 1)]
+
+
+def summary(findings):
+    return [(finding.error.name, finding.line, finding.count) for finding in findings]
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    def run(data, *options):
+        (tmp_path / "run.log").write_bytes(data)
+        status = main(["explain", str(tmp_path / "run.log"), *options])
+        return status, capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("error", KNOWN_ERRORS, ids=lambda error: error.name)
+def test_each_known_error_is_found_alone_in_its_message(error):
+    (finding,) = find_in_text(MESSAGES[error.name])
+    assert finding.error is error
+    assert "{}" not in finding.cause + finding.remedy
+
+
+def test_causes_come_first_and_repeats_are_folded():
+    findings = find_in_text(FAILED_RUN)
+    assert summary(findings) == IN_FAILED_RUN
+    assert [list(finding.ranks) for finding in findings] == [[3], [2], [0, 1], [0]]
+    assert "1.50 GiB" in findings[0].cause
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "k = 8, NEEDED_HCCL_BUFFSIZE((maxBs * k * 2) + 3MB + 204MB) * 2) = 3265MB, HCCL_BUFFSIZE=4000MB.",
+        "h = 7168, ep_worldsize * maxBs * h = 3265MB, HCCL_BUFFSIZE = 4000MB.",
+        "expected HCCL_BUFFSIZE is ((m * k) * 3 + 10MB)= 3265MB, HCCL_BUFFSIZE_EP=4000MB.",
+        "NEEDED_HCCL_BUFFSIZE=3265MB, HCCL_BUFFSIZE=200MB",
+        "should larger than 3265MB",
+    ],
+)
+def test_the_largest_needed_buffer_size_is_repeated(ending):
+    text = f"HCCL_BUFFSIZE is too SMALL, {ending}\nHCCL_BUFFSIZE is too SMALL, should larger than 900MB"
+    assert "HCCL_BUFFSIZE=3265 " in find_in_text(text)[0].remedy
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        FAILED_RUN.encode("gbk"),
+        FAILED_RUN.encode("utf-8-sig"),
+        FAILED_RUN.replace("\n", "\r\n").encode("utf-16"),
+        FAILED_RUN.encode("utf-16-le"),
+        FAILED_RUN.encode("utf-16-be"),
+        FAILED_RUN.encode("utf-32"),
+        FAILED_RUN.replace("\n", "\r").encode(),
+        FAILED_RUN.replace("loading", "10%\r50%\r100%").encode(),
+        FAILED_RUN.replace("out of", "\x1b[1;31m\x1b[Kout\x1b[m of").replace("5070", "\x1b[36m5070").encode(),
+        b"\0" * 5000 + FAILED_RUN.encode(),
+        gzip.compress(FAILED_RUN.encode("utf-16")),
+        bz2.compress(FAILED_RUN.encode()),
+        lzma.compress(FAILED_RUN.encode()),
+    ],
+    ids=range(13),
+)
+def test_the_form_of_a_log_changes_nothing(explain, data):
+    status, printed = explain(data, "--json")
+    document = json.loads(printed.out)
+    assert (status, document["version"]) == (1, 1)
+    assert [(found["name"], found["line"], found["count"]) for found in document["findings"]] == IN_FAILED_RUN
+    assert document["findings"][0]["text"].startswith("[rank3]: 错误 torch.OutOfMemoryError: NPU out of memory")
+
+
+@given(st.integers(1, 400), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_block_boundaries_change_nothing(size, line_end):
+    data = FAILED_RUN.replace("\n", line_end).encode()
+    assert summary(find_in_blocks(data[at : at + size] for at in range(0, len(data), size))) == IN_FAILED_RUN
+
+
+@given(st.integers(-2600, 100))
+def test_an_error_is_found_whole_wherever_a_giant_line_is_cut(shift):
+    data = b"." * (20_000 + shift) + MESSAGES["out-of-memory"].encode() + b"." * 30_000 + b"\nerror code is 5070159"
+    findings = find_in_blocks(data[at : at + 10_000] for at in range(0, len(data), 10_000))
+    assert summary(findings) == [("out-of-memory", 1, 1)]
+    assert "1.50 GiB" in findings[0].cause
+
+
+def test_a_giant_line_is_not_kept():
+    tracemalloc.start()
+    try:
+        findings = find_in_blocks(b"x" * 100_000 + b" EI0006 " for _ in range(100))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert summary(findings) == [("connect-timeout", 1, 1)]
+    assert peak < 2_000_000
+
+
+def test_an_ordinary_log_gives_no_finding(explain):
+    generator = random.Random(0)
+    lines = [
+        line
+        for code in (code for error in KNOWN_ERRORS for code in error.codes)
+        for line in (
+            f"[rank1]: step {code}/900000 loss 0.{code} error 0.{code} tokens={code} lr {generator.random()}",
+            f"(worker pid={code}) saved checkpoint-{code}, val error: {code}.25, status 200, ret={code}77",
+            f"[ERROR] 2026-01-05-10:00:00 (PID:{code}, Device:0, RankID:-1) ERR99999 UNKNOWN applicaiton exception",
+            f"{code}",
+        )
+    ]
+    lines += ["sha 7fEI0002a9", "The context is empty, so retrieval is skipped", "init env failed, retrying the gym"]
+    lines += ["RuntimeError: Cannot use ReduceOp.BAND with NCCL", "CUDA out of memory. Tried to allocate 2 GiB"]
+    status, printed = explain("\n".join(lines).encode())
+    assert (status, printed.out) == (0, "No known Ascend error was found.\n")
+    assert explain(b"")[0] == 0
+
+
+@pytest.mark.parametrize(("data", "reason"), [(b"PK\x03\x04", "zip"), (gzip.compress(b"a" * 99)[:-9], "ended")])
+def test_a_log_that_cannot_be_read_is_not_called_clean(explain, data, reason):
+    status, printed = explain(data)
+    assert status == 2 and reason in printed.err
+
+
+def test_a_missing_file_or_a_folder_exits_2(tmp_path, capsys):
+    assert main(["explain", str(tmp_path / "none.log")]) == main(["explain", str(tmp_path)]) == 2
+    assert "No such file" in capsys.readouterr().err
+
+
+def test_standard_input_is_read_and_a_pipe_gets_no_colour():
+    done = cli("explain", "-", input=FAILED_RUN, status=1)
+    assert "2 times, first at line 3; ranks 0, 1" in done.stdout
+    assert "\x1b" not in done.stdout
+
+
+def test_a_line_cut_inside_a_character_keeps_its_encoding():
+    assert log_text.readable("错误信息".encode()[:-1]) == "错误信"

@@ -1,0 +1,221 @@
+import json
+import os
+import textwrap
+
+import pytest
+
+from npu_compat.cli import main
+from npu_compat.diagnosis.scan.repository import scan
+
+
+@pytest.fixture
+def scanned(tmp_path):
+    def run(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        return scan(tmp_path)
+
+    return run
+
+
+def notebook(*cells):
+    code = [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]
+    return json.dumps({"cells": [{"cell_type": "markdown", "source": ["import apex"]}, *code]})
+
+
+def marked_in(source):
+    """What the source expects of itself: "# <what>" ends a line to be found, and "?" after it means guarded."""
+    marks = [(number, line.partition("  # ")[2]) for number, line in enumerate(source.split("\n"), 1)]
+    return [(number, mark.rstrip("?"), mark.endswith("?")) for number, mark in marks if mark]
+
+
+SOURCES = {
+    "train.py": """
+        import os, cupy as cp  # CuPy
+        import bitsandbytes.optim  # bitsandbytes
+        from apex.normalization import FusedLayerNorm, FusedRMSNorm  # apex
+        from pynvml import *  # NVML
+        from numba import cuda  # CUDA programming
+        import triton as tr  # Triton
+        import importlib, ctypes, torch as th
+        from torch import float8_e5m2
+        from torch.utils.cpp_extension import CUDAExtension, CppExtension, load
+        from transformers import BitsAndBytesConfig
+        from flash_attn.modules.mha import MHA  # flash-attn internals
+        from flash_attn import no_such_function  # flash-attn internals
+        @tr.jit  # Triton
+        def kernel(x): return cp.asarray(x)
+        CUDAExtension("ops", ["ops.cu"])  # CUDA extension
+        load("ops", sources=["a.cpp", "b.cu"])  # CUDA extension
+        x.to(th.float8_e4m3fn)  # FP8
+        x.to(float8_e5m2)  # FP8
+        BitsAndBytesConfig(load_in_4bit=True)  # bitsandbytes
+        Accelerator(mixed_precision="fp8")  # FP8
+        importlib.import_module("xformers.ops")  # xFormers
+        ctypes.CDLL("libcudart.so.12")  # CUDA library
+        os.system("pip install cupy-cuda12x")  # CuPy
+        setup(install_requires=["numpy", "apex"])  # apex
+    """,
+    "fixed_by_the_layer.py": """
+        "import triton"
+        import torch, decord, subprocess, flash_attn
+        from torchcodec.decoders import VideoDecoder
+        from flash_attn import flash_attn_func, flash_attn_varlen_func, bert_padding
+        from flash_attn.bert_padding import pad_input, unpad_input
+        from flash_attn.layers.rotary import apply_rotary_emb
+        from flash_attn.ops.triton.layer_norm import rms_norm_fn
+        from torch.utils.cpp_extension import load
+        from . import apex
+        from .triton import kernel
+        import tritonclient, apex_utils
+        torch.cuda.synchronize(); x.cuda(); torch.distributed.init_process_group("nccl")
+        subprocess.run("nvidia-smi -L", shell=True)
+        load("ops", sources=["cpu.cpp"]); from_pretrained(load_in_8bit=False, dtype="bf16")
+        is_small = x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    """,
+    "guards.py": """
+        try:
+            import apex  # apex?
+            def later():
+                import cupy  # CuPy
+        except (OSError, ImportError):
+            import triton  # Triton
+        else:
+            from apex import amp  # apex?
+        try:
+            import apex  # apex
+        except ImportError:
+            raise RuntimeError("install apex")
+        try:
+            import apex  # apex
+        except KeyError:
+            pass
+        with contextlib.suppress(ModuleNotFoundError):
+            import pynvml  # NVML?
+        if is_triton_available() and fast:
+            import triton  # Triton?
+        else:
+            import triton  # Triton
+        if importlib.util.find_spec("cupy") is None:
+            import cupy  # CuPy
+        else:
+            import cupy  # CuPy?
+        if torch.cuda.is_available():
+            import apex  # apex
+        if HAS_APEX or fast:
+            import apex  # apex
+        def memory():
+            if not _NVML_AVAILABLE:
+                return None
+            import pynvml  # NVML?
+    """,
+    "setup.sh": """
+        nvidia-smi -L | wc -l
+        echo "pip install apex"; nvcc --version
+        $CUDA_HOME/bin/nvcc -o ops ops.cu  # CUDA extension
+        python -m pip install numpy \\
+            'bitsandbytes>=0.43'  # bitsandbytes
+        uv pip install triton || true  # Triton?
+        pip install git+https://example.com/NVIDIA/apex.git@master  # apex
+        pip install torch --index-url https://example.com/whl/cu121  # CUDA build of torch
+        torchrun train.py --bf16 --fp8 --lr 1  # FP8
+        python train.py --optim=paged_adamw_8bit --load_in_4bit False  # bitsandbytes
+        pip uninstall apex
+    """,
+    "requirements/gpu.txt": """
+        numpy>=1.26
+        #triton
+        Triton == 3.0  # Triton
+        nvidia_ml_py  # NVML
+        cupy-cuda12x[all]>=13; python_version > "3.8"  # CuPy
+        -e git+https://example.com/fork#egg=apex  # apex
+        torch==2.6.0+cu124  # CUDA build of torch
+        triton-ascend
+    """,
+    "environment.yml": """
+        dependencies:
+          - conda-forge::cupy=13  # CuPy
+          - pip:
+            - xformers==0.0.28  # xFormers
+    """,
+    "pyproject.toml": """
+        [project]
+        keywords = ["triton"]
+        dependencies = [
+            "torch",
+            "bitsandbytes>=0.43",  # bitsandbytes
+        ]
+        [project.optional-dependencies]
+        fast = ["triton"]  # Triton?
+    """,
+    "bin/launch": "#!/usr/bin/env python3\nimport apex  # apex",
+    "csrc/ops.cu": "#include <cuda.h>\n__global__ void add() {}  # CUDA extension",
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_exactly_the_marked_lines_are_found(scanned, name):
+    result = scanned({name: SOURCES[name]})
+    assert (result.files_read, result.skipped) == (1, [])
+    assert [(found.line, found.what, found.guarded) for found in result.findings] == marked_in(SOURCES[name])
+
+
+def test_notebooks_are_read_through_their_magics(scanned):
+    cells = [
+        "%load_ext autoreload\n!pip install -q \\\n  bitsandbytes\nimport torch as th\nfiles = !ls\nth.ones?",
+        "%%time\nif True:\n    %time y = x.to(th.float8_e5m2)",
+        "%%bash\nnvcc a.cu",
+        "%%html\n<b>import apex</b>",
+        "def broken(:",
+        "z = (7\n  % 2)\nawait job()\nimport cupy",
+    ]
+    result = scanned({"demo.ipynb": notebook(*cells)})
+    places = [(found.cell, found.line, found.what) for found in result.findings]
+    assert places == [(2, 3, "bitsandbytes"), (3, 3, "FP8"), (4, 2, "CUDA extension"), (7, 4, "CuPy")]
+    assert [skipped.reason.split(":")[0] for skipped in result.skipped] == ["cell 6 cannot be parsed"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_change_nothing(scanned, encoding, line_end):
+    files = {
+        "a.py": "# 模型\x0c\nimport apex\n",
+        "requirements.txt": "# 依赖\napex\n",
+        "run.sh": "pip install \\\n apex\n",
+    }
+    result = scanned({name: text.replace("\n", line_end).encode(encoding) for name, text in files.items()})
+    assert [(found.file, found.line) for found in result.findings] == [(name, 2) for name in files]
+
+
+def test_what_cannot_be_read_is_reported_and_the_rest_is_scanned(scanned, tmp_path):
+    (tmp_path / "gone.py").symlink_to("nowhere.py")
+    (tmp_path / "self.py").symlink_to("self.py")
+    (tmp_path / "loop").symlink_to(".")
+    os.mkfifo(tmp_path / "pipe.py")
+    broken = {"old.py": "print 'a'", "nul.py": b"a = 1\0", "a.ipynb": "{", "b.ipynb": "[1]", "deep.py": "(" * 999}
+    result = scanned({**broken, "z.py": "import apex"})
+    assert {skipped.file for skipped in result.skipped} == {*broken, "gone.py", "self.py", "pipe.py"}
+    assert [found.file for found in result.findings] == ["z.py"]
+
+
+def test_environments_and_local_modules_of_the_same_name_are_passed_over(scanned):
+    others = ["my-env/bin/tool.py", "lib/site-packages/a.py", "conda/tool.py", ".git/hook.py", "own/main.py"]
+    marks = ["my-env/pyvenv.cfg", "conda/conda-meta/history", "own/apex.py"]
+    result = scanned({**dict.fromkeys([*others, "env/real.py"], "import apex"), **dict.fromkeys(marks, "")})
+    assert [found.file for found in result.findings] == ["env/real.py"]
+
+
+def test_the_command_runs_nothing_and_its_status_tells_whether_there_is_work(scanned, tmp_path, capsys):
+    source = f"open('{tmp_path}/ran', 'w')\ntry: import apex\nexcept ImportError: pass"
+    scanned({"a.py": source, "requirements.txt": "flash-attn==2.8.3"})
+    assert main(["scan", str(tmp_path), "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert document["version"] == 1 and [note["file"] for note in document["notes"]] == ["requirements.txt"]
+    scanned({"b.py": "import triton"})
+    assert main(["scan", str(tmp_path)]) == 1
+    printed = capsys.readouterr().out
+    assert "a.py:2  guarded" in printed and "b.py:1" in printed and "triton-ascend" in printed
+    assert not (tmp_path / "ran").exists()
+    (tmp_path / "notes.md").touch()
+    assert main(["scan", str(tmp_path / "absent")]) == main(["scan", str(tmp_path / "notes.md")]) == 2
