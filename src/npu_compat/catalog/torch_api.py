@@ -67,7 +67,7 @@ PATCHES: tuple[Patch, ...] = (
         "torch-load",
         "torch",
         "patches.serialization:apply",
-        "`torch.load` takes CUDA in `map_location`, and opens checkpoints written on a GPU.",
+        "`torch.load` takes CUDA in `map_location`, and opens checkpoints written on a GPU; tensors on a card pickle.",
     ),
     Patch(
         "safetensors",
@@ -86,6 +86,24 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.compilation:apply",
         "`torch.compile` runs eagerly where the NPU has no working backend.",
+    ),
+    Patch(
+        "dynamo",
+        "torch._dynamo",
+        "patches.dynamo:apply",
+        "Code that is really compiled has no graph break at our wrappers, and gets the same answers about its device.",
+    ),
+    Patch(
+        "profiler",
+        "torch",
+        "patches.profiler:apply",
+        "`torch.profiler` records CUDA activity with torch_npu's profiler.",
+    ),
+    Patch(
+        "data-parallel",
+        "torch",
+        "patches.data_parallel:apply",
+        "`DataParallel` and `torch.cuda.comm` copy between NPUs.",
     ),
     Patch(
         "nccl",

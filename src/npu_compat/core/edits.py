@@ -39,6 +39,11 @@ class Edits:
         mapping[key] = value
         self.on_undo(lambda: mapping.pop(key, None) if original is _ABSENT else mapping.__setitem__(key, original))
 
+    def remove_item(self, mapping: MutableMapping[Any, Any], key: object) -> None:
+        if key in mapping:
+            original = mapping.pop(key)
+            self.on_undo(lambda: mapping.__setitem__(key, original))
+
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
 

@@ -120,6 +120,7 @@ ANSWERS: dict[str, Any] = {
     "device_memory_used": device_memory_used,
     "default_generators": _DefaultGenerators(),
     "get_stream_from_external": lambda data_ptr, device=None: npu.ExternalStream(data_ptr, to_npu(device)),
+    "nccl.is_available": lambda tensors: False,  # Within one process; torch then copies between the cards.
     "nccl.version": lambda: (2, 10, 0),  # The first NCCL with bf16 and AVG, which gates ask for and HCCL has.
     "nvtx.range_start": range_start,
     "nvtx.range_end": range_end,

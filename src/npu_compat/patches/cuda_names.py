@@ -12,14 +12,20 @@ MODULES = (
 )
 
 # Application code is answered for the NPU. Packages with an Ascend path are told that there is no CUDA.
-QUESTIONS = {"is_available", "device_count", "is_initialized", "amp.common.amp_definitely_not_available"}
+QUESTIONS = {
+    "is_available",
+    "device_count",
+    "is_initialized",
+    "amp.amp_definitely_not_available",
+    "amp.common.amp_definitely_not_available",
+}
 
 RENAMED = {"CUDAGraph": "NPUGraph"}
 
 # Right as they are: they hold on any device, or pass through something else that is translated.
 KEPT = {
     *("CudaError", "DeferredCudaCallError", "cudaStatus", "has_half", "has_magma", "get_arch_list"),
-    *("get_gencode_flags", "autocast", "custom_fwd", "custom_bwd", "GradScaler", "nccl.is_available"),
+    *("get_gencode_flags", "autocast", "custom_fwd", "custom_bwd", "GradScaler"),
 }
 
 

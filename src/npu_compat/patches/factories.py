@@ -20,7 +20,7 @@ def apply(edits: Edits) -> None:
     for name in sorted(torch_private.operators_with_a_device_keyword() | _WITHOUT_SCHEMA):
         module, short = (torch.fft, name.removeprefix("fft_")) if name.startswith("fft_") else (torch, name)
         if isinstance(vars(module).get(short), BuiltinFunctionType):
-            torch_private.wrap_builtin(edits, module, short, _as_tensor if name == "as_tensor" else _factory)
+            torch_private.wrap_builtin(edits, module, short, _factory)
         if name.startswith("new") and hasattr(torch.Tensor, name):
             torch_private.wrap_tensor_method(edits, name, _factory)
 
@@ -39,24 +39,9 @@ def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["device"] = npu_of(device_code(device), device)
         elif device is not None:
             kwargs["device"] = to_npu(device)
-        if "memory_format" in kwargs:
-            made = channels_last.call(original, args, kwargs)
-        else:
-            made = original(*args, **kwargs)
+        made = channels_last.call(original, args, kwargs) if "memory_format" in kwargs else original(*args, **kwargs)
         if type(made) is tensor_type and made.dtype is float64:
             wide_dtypes.notice(made)
         return made
 
     return factory
-
-
-def _as_tensor(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The one factory that also takes its device by position."""
-    factory = _factory(original)
-
-    def as_tensor(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 3 and "device" not in kwargs:
-            return factory(*args[:2], device=args[2], **kwargs)
-        return factory(*args, **kwargs)
-
-    return as_tensor

@@ -24,6 +24,22 @@ def apply(edits: Edits) -> None:
         "_get_restore_location",
         lambda original: translating(original, "map_location", translate=_for_either_tag),
     )
+    # pickle, and so all_gather_object, uses the older file format, whose reader and writer torch_npu does not serve.
+    edits.wrap(torch.UntypedStorage, "_write_file", _writing_from_the_host)
+    edits.wrap(torch.UntypedStorage, "_set_from_file", _reading_on_the_host)
+
+
+def _writing_from_the_host(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: original(self.cpu() if self.device.type == "npu" else self, *args)
+
+
+def _reading_on_the_host(original: Callable[..., Any]) -> Callable[..., Any]:
+    def set_from_file(self: Any, *args: Any) -> Any:
+        if self.device.type != "npu":
+            return original(self, *args)
+        return self.copy_(original(torch.UntypedStorage(self.nbytes()), *args))
+
+    return set_from_file
 
 
 def _location(location: Any) -> Any:

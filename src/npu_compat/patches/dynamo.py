@@ -1,0 +1,64 @@
+"""Teaches torch's tracer about the other patches. All that we use of dynamo's internals is here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import trace_rules
+from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables.torch import constant_fold_functions, constant_fold_functions_need_guards
+
+from npu_compat.core.edits import Edits
+
+
+def apply(edits: Edits) -> None:
+    # Its rules name torch's functions, and are resolved to objects on first use.
+    trace_rules.clear_lru_cache()
+    edits.on_undo(trace_rules.clear_lru_cache)
+    constants = [torch.cuda.is_available, torch.cuda.device_count, torch.cuda.get_device_capability]
+    constants += [torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_autocast_gpu_dtype]
+    for function in constants:
+        edits.set_item(TorchInGraphFunctionVariable._get_handlers(), function, _folding(function))
+        edits.remove_item(constant_fold_functions, function)  # That would ask in torch's name, before any handler.
+        if not trace_rules.is_callable_allowed(function):
+            trace_rules._allowed_callable_ids.add(id(function))
+            edits.on_undo(lambda function=function: trace_rules._allowed_callable_ids.remove(id(function)))  # type: ignore[misc]
+    for table in (constant_fold_functions, constant_fold_functions_need_guards):
+        edits.set_item(table, torch.cuda.current_device, None)
+    edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
+    edits.wrap(ConstantVariable, "const_getattr", _const_getattr)
+
+
+def _as_traced_code(tx: Any, expression: str, **names: Any) -> Any:
+    """The answer that the module being traced would get. Asked from here, it would be the one for torch."""
+    return eval(expression, {"__name__": tx.f_globals.get("__name__"), **names})
+
+
+def _folding(function: Callable[..., Any]) -> Callable[..., Any]:
+    def handler(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        values = [value.as_python_constant() for value in args]
+        named = {name: value.as_python_constant() for name, value in kwargs.items()}
+        answer = _as_traced_code(tx, "function(*values, **named)", function=function, values=values, named=named)
+        return ConstantVariable.create(answer)
+
+    return handler
+
+
+def _is_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
+    def is_cuda(self: Any, tx: Any) -> Any:
+        if self.device is None:
+            return original(self, tx)
+        return ConstantVariable.create(_as_traced_code(tx, "device.type == 'cuda'", device=self.device))
+
+    return is_cuda
+
+
+def _const_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
+    def const_getattr(self: Any, tx: Any, name: str) -> Any:
+        if name == "type" and isinstance(self.value, torch.device):
+            return _as_traced_code(tx, "device.type[:]", device=self.value)  # A constant must be a plain str.
+        return original(self, tx, name)
+
+    return const_getattr

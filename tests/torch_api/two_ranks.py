@@ -1,0 +1,173 @@
+"""Checks written for CUDA and NCCL. test_distributed.py runs them all in one job, and reads each one's outcome."""
+
+import npu_compat  # noqa: F401  # isort: skip
+import json
+import os
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from support import close, on_card
+
+RANK = int(os.environ.get("LOCAL_RANK", "0"))
+BIG = 2.0**52
+
+
+def network(dtype=torch.float):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)).to(dtype)
+
+
+def train(model, rows, device, dtype):
+    optimizer, data = torch.optim.SGD(model.parameters(), lr=0.1), torch.arange(16, dtype=dtype).view(4, 4).sin()
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(data[rows].to(device)).square().mean().backward()
+        optimizer.step()
+    return model(data.to(device))
+
+
+def matches_one_process(model, dtype=torch.float, tolerance=1e-5):
+    out = train(model, slice(2 * RANK, 2 * RANK + 2), "cuda", dtype)
+    on_card(out)
+    close(out, train(network(dtype), slice(4), "cpu", dtype), tolerance)
+
+
+def doubles(*values):
+    return torch.tensor(values, dtype=torch.double, device="cuda")
+
+
+def check_backend_spellings():
+    options = dist.ProcessGroupNCCL.Options()
+    for backend in (None, "NCCL", dist.Backend.NCCL, dist.Backend("nccl"), dist.get_backend(), "cuda:nccl", "hccl"):
+        group = dist.new_group(backend=backend, pg_options=options)
+        x = torch.tensor([RANK + 1.0], device="cuda")
+        dist.all_reduce(x, group=group)
+        assert x.item() == 3 and type(group._get_backend(torch.device("cuda"))).__name__ == "ProcessGroupHCCL"
+
+
+def check_names_read_back():
+    assert dist.get_backend() == "nccl" == dist.Backend.NCCL and f"{dist.get_backend()}" == "nccl"
+    assert dist.get_backend_config() == "cuda:nccl" and dist.get_default_backend_for_device("cuda") == "nccl"
+    assert eval("dist.get_backend()[:]", {"__name__": "deepspeed.comm", "dist": dist}) == "hccl"
+
+
+def check_a_backend_for_each_device():
+    group = dist.new_group(backend="cpu:gloo,cuda:nccl", device_id=torch.device("cuda", RANK))
+    for x in (torch.ones(1), torch.ones(1).cuda()):
+        dist.all_reduce(x, group=group)
+        assert x.item() == 2
+    assert dist.get_backend(group) == "cpu:gloo,cuda:nccl"
+
+
+def check_objects_and_barriers():
+    gathered, sent = [None, None], [f"from {RANK}"]
+    dist.all_gather_object(gathered, {"rank": torch.tensor(RANK).cuda()})
+    dist.broadcast_object_list(sent, src=1, device=torch.device("cuda", RANK))
+    dist.barrier(device_ids=[RANK])
+    assert [entry["rank"].item() for entry in gathered] == [0, 1] and sent == ["from 1"]
+
+
+def check_float64_all_reduce():
+    operations = dist.ReduceOp
+    for operation, expected in (
+        (operations.SUM, [BIG + 1, 5]),
+        (operations.AVG, [BIG / 2 + 0.5, 2.5]),
+        (operations.MAX, [BIG, 3]),
+        (operations.MIN, [1, 2]),
+        (operations.PRODUCT, [BIG, 6]),
+    ):
+        x = doubles(1 if RANK else BIG, 2 + RANK)
+        dist.all_reduce(x, operation)
+        assert x.tolist() == expected
+    scalar, pair = doubles(1 if RANK else BIG)[0], torch.tensor([1j * RANK + 1], dtype=torch.cdouble).cuda()
+    dist.all_reduce(scalar, async_op=True).wait()
+    dist.all_reduce(pair)
+    assert (scalar.item(), pair.item()) == (BIG + 1, 2 + 1j)
+
+
+def check_float64_reduce_and_scatter():
+    mine = [1, 2] if RANK else [BIG, BIG]
+    x, listed, flat = doubles(*mine), doubles(0), doubles(0)
+    dist.reduce_scatter(listed, list(x.chunk(2)))
+    dist.reduce_scatter_tensor(flat, x)
+    dist.reduce(x, dst=1)
+    assert listed.item() == flat.item() == BIG + 1 + RANK
+    assert x.tolist() == ([BIG + 1, BIG + 2] if RANK else mine)
+    with pytest.raises(ValueError, match="world size"):
+        dist.reduce_scatter_tensor(flat, flat)
+
+
+def check_float64_dtensor():
+    from torch.distributed.tensor import DTensor, Partial, Shard, init_device_mesh
+
+    partial = DTensor.from_local(
+        doubles(*([1, 2] if RANK else [BIG, BIG])), init_device_mesh("cuda", (2,)), [Partial()]
+    )
+    assert partial.full_tensor().tolist() == [BIG + 1, BIG + 2]
+    assert partial.redistribute(placements=[Shard(0)]).to_local().tolist() == [BIG + 1 + RANK]
+
+
+def check_ddp():
+    for ids in ([RANK], [f"cuda:{RANK}"], [torch.device("cuda", RANK)], None):
+        matches_one_process(nn.parallel.DistributedDataParallel(network().cuda(), ids, ids and ids[0]))
+
+
+def check_ddp_in_float64():
+    matches_one_process(nn.parallel.DistributedDataParallel(network(torch.double).cuda()), torch.double, 1e-13)
+
+
+def check_fsdp_with_a_distributed_checkpoint():
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    for strategy, card in ((ShardingStrategy.NO_SHARD, RANK), (ShardingStrategy.FULL_SHARD, torch.device("cuda"))):
+        model = FullyShardedDataParallel(network(), sharding_strategy=strategy, device_id=card, sync_module_states=True)
+        matches_one_process(model)
+        dcp.save(get_model_state_dict(model), checkpoint_id=strategy.name)
+        restored = network().cuda()
+        dcp.load(restored.state_dict(), checkpoint_id=strategy.name)
+        close(restored(torch.ones(4).cuda()), model(torch.ones(4).cuda()))
+
+
+def check_fsdp2():
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    for mesh in (init_device_mesh("cuda", (2,)), DeviceMesh.from_group(dist.group.WORLD, "cuda"), None):
+        matches_one_process(fully_shard(network().cuda(), mesh=mesh))
+
+
+def check_sharded_grad_scaler():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    weight, scaler = nn.Parameter(torch.ones(1).cuda()), ShardedGradScaler("cuda")
+    optimizer = torch.optim.SGD([weight], lr=0.5)
+    for factor, expected in ((torch.inf if RANK else 1, 1), (1, 0.5)):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert weight.item() == expected
+
+
+CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}
+
+if __name__ == "__main__":
+    torch.cuda.set_device(f"cuda:{RANK}")
+    dist.init_process_group("nccl", device_id=torch.device("cuda", RANK), timeout=timedelta(seconds=200))
+    failures = {}
+    for name, check in CHECKS.items():
+        try:
+            check()
+            failures[name] = None
+        except Exception:
+            failures[name] = traceback.format_exc()
+    Path(f"rank{RANK}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
