@@ -15,4 +15,10 @@ PATCHES: tuple[Patch, ...] = (
         "standins.video_libraries:provide_decord",
         "`decord` decodes with PyAV where the real one is absent or cannot load.",
     ),
+    Patch(
+        "torchvision-readers",
+        "torchvision",
+        "standins.video_libraries:add_torchvision_readers",
+        "`torchvision.io.VideoReader`, `read_video` and `set_video_backend` exist where torchvision has removed them.",
+    ),
 )

@@ -29,6 +29,16 @@ class Library(NamedTuple):
     submodule: str | None = None  # One that must import too.
 
 
+def is_installed(package: str) -> bool:
+    if sys.modules.get(package) is not None:
+        return True
+    try:
+        spec = importlib.util.find_spec(package)
+    except ImportError:
+        return False
+    return spec is not None and spec.origin is not None
+
+
 def substitute(edits: Edits, library: Library) -> None:
     finder = _Chooser(library)
     sys.meta_path.insert(0, finder)
@@ -50,13 +60,7 @@ class _Chooser:
         self._real_is_broken = False
 
     def has_stand_in(self) -> bool:
-        if sys.modules.get(self._library.needs) is not None:
-            return True
-        try:
-            spec = importlib.util.find_spec(self._library.needs)
-        except ImportError:
-            return False
-        return spec is not None and spec.origin is not None
+        return is_installed(self._library.needs)
 
     def _real_spec(self) -> ModuleSpec | None:
         if self._real_is_broken:

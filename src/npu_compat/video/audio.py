@@ -36,7 +36,7 @@ class _Playhead:
             self._track.reopen()
             self._frames = self._passed = None
         if self._frames is None:
-            self._frames = _decode(self._track)
+            self._frames = self._track.frames()
             self._held: list[Any] = []
         # The last frame is held over, since the next range usually begins inside it.
         for frame in itertools.chain(self._held, self._frames):
@@ -53,11 +53,6 @@ class _Playhead:
 
     def _end_of(self, frame: Any) -> int:
         return int(frame.pts + self._header.nearest_tick(frame.samples / frame.sample_rate))
-
-
-def _decode(track: Track) -> Iterator[Any]:
-    for packet in itertools.chain(track.packets(), [None]):
-        yield from track.codec.decode(packet)
 
 
 class Audio:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_compat.core import callers
-from npu_compat.video.cursor import Cursor, Decoded
+from npu_compat.video.cursor import Cursor, Decoded, is_rounding_gap
 from npu_compat.video.forks import PerProcess
+from npu_compat.video.notices import warn
 from npu_compat.video.pixels import Converter, Recipe
 from npu_compat.video.source import Source
 from npu_compat.video.timeline import Timeline
@@ -119,19 +118,25 @@ class Video:
         return Frames(pixels, starts, durations)
 
     def read_played_at(self, seconds: float, recipe_for: RecipeFor) -> Frames:
-        """The first frame that has not ended by then."""
+        """The frame on screen at a time that is in range."""
+        tick, timeline = self.header.last_tick_by(seconds), self.timeline
+        if timeline is not None:
+            index = timeline.index_on_screen(tick)
+            end = timeline.starts[index] + timeline.durations[index]
+            rounded = index + 1 < len(timeline) and is_rounding_gap(end, tick, timeline.starts[index + 1])
+            return self.read([index + 1 if rounded else index], recipe_for)
         self._last_read = None
         with self._state.use(self._open) as (cursor, converter), naming_errors(self.source):
-            found = cursor.find(self.header.last_tick_by(seconds), covering=True)
+            found = cursor.find_on_screen(tick)
             if found is None:
-                raise self._ends_before(f"{seconds} s")
+                raise IndexError(self._ends_before(f"{seconds} s"))
             pixels = self._convert(converter, found, recipe_for)[None].copy()
         return Frames(pixels, *(np.array([self.header.seconds(ticks)]) for ticks in (found.pts, found.duration)))
 
     def _find(self, cursor: Cursor, index: int) -> Decoded:
         found = self._estimate(cursor, index) if self.timeline is None else self._look_up(cursor, self.timeline, index)
         if found is None:
-            raise self._ends_before(f"frame {index}")
+            raise RuntimeError(self._ends_before(f"frame {index}"))
         return found
 
     def _look_up(self, cursor: Cursor, timeline: Timeline, index: int) -> Decoded | None:
@@ -143,7 +148,7 @@ class Video:
                 f"frame {index} of {self.source.name} has no picture (the file is damaged, or was cut between "
                 f"keyframes), so the frame at {self.header.seconds(found.pts):.3f} s takes its place.",
             )
-        return found
+        return found and found._replace(duration=int(timeline.durations[index]))
 
     def _estimate(self, cursor: Cursor, index: int) -> Decoded | None:
         rate = self.picture.base_rate or 1.0
@@ -152,12 +157,13 @@ class Video:
             found = cursor.find(self._last_read[1], self._last_read[2] + 1)
         else:
             found = cursor.find(self.header.nearest_tick(expected))
-            if found is not None and abs(self.header.seconds(found.pts) - expected) * rate > 0.5:
-                self._warn_once(
-                    "uneven",
-                    f"{self.source.name} has no frame at {expected:.3f} s, where its frame rate puts frame {index}, so "
-                    f"the one at {self.header.seconds(found.pts):.3f} s takes its place. Use seek_mode='exact'.",
-                )
+        if found is not None and abs(self.header.seconds(found.pts) - expected) * rate > 0.5:
+            self._warn_once(
+                "uneven",
+                f"the frames of {self.source.name} are not evenly spaced: its frame rate puts frame {index} at "
+                f"{expected:.3f} s, but the one found is at {self.header.seconds(found.pts):.3f} s. "
+                "Indices are reliable only with seek_mode='exact'.",
+            )
         self._last_read = None if found is None else (index, found.pts, found.repeat)
         return found
 
@@ -168,18 +174,15 @@ class Video:
         if found.damaged:
             self._warn_once(
                 "damaged",
-                f"{self.source.name} is damaged: FFmpeg guessed part of the frame at "
-                f"{self.header.seconds(found.pts):.3f} s.",
+                f"{self.source.name} is damaged, so the frame at {self.header.seconds(found.pts):.3f} s may be wrong.",
             )
         return converter.convert(frame, recipe_for(frame.width, frame.height, self._rotation))
 
-    def _ends_before(self, place: str) -> RuntimeError:
+    def _ends_before(self, place: str) -> str:
         hint = "" if self.timeline is not None else ", or its header is inexact (seek_mode='exact' does not rely on it)"
-        return RuntimeError(
-            f"There are no more frames left to decode in {self.source.name} before {place}: it is cut short{hint}."
-        )
+        return f"There are no more frames left to decode in {self.source.name} before {place}: it is cut short{hint}."
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
-            warnings.warn_explicit(f"npu_compat: {message}", RuntimeWarning, *callers.user_line())
+            warn(message)
             self._warned.add(kind)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import io
 import os
 import stat
-import warnings
 from typing import Any
 
 import av
+
+from npu_compat.video.notices import warn
 
 
 def reason(error: Exception) -> str:
@@ -38,7 +39,7 @@ class Source:
 def source_of(given: Any) -> Source:
     if isinstance(given, str | os.PathLike):
         name = os.fsdecode(given)
-        return _File(name) if os.path.exists(name) else _Address(name)
+        return _File(name) if os.path.exists(name) else Address(name)
     if isinstance(given, bytes | bytearray | memoryview):
         return _Bytes(bytes(given))
     if isinstance(given, io.TextIOBase):
@@ -55,7 +56,9 @@ def _name_of(file: Any) -> str:
     return next((os.fspath(name) for name in names if isinstance(name, str | os.PathLike)), f"<{type(file).__name__}>")
 
 
-class _Address(Source):
+class Address(Source):
+    """A name that FFmpeg opens for itself."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -123,11 +126,9 @@ class _FileObject(Source):
         if plain is not None:
             plain.flush()
         elif self._pid != os.getpid() and not isinstance(self._file, io.BytesIO):
-            warnings.warn(
-                f"npu_compat: the file object {self.name} was opened before this process was forked. If it reads "
-                "through a file handle, the processes will disturb each other: open it in the worker, or give a path.",
-                RuntimeWarning,
-                stacklevel=1,
+            warn(
+                f"the file object {self.name} was opened before this process was forked. If it reads through a file "
+                "handle, the processes will disturb each other: open it in the worker, or give a path."
             )
         return _PrivateOffset(self._file, plain)
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from array import array
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
 
+from npu_compat.video.notices import warn
 from npu_compat.video.track import Track
+
+_MAX_REORDERING = 16
 
 
 def lacks_presentation_times(track: Track) -> bool:
@@ -17,17 +20,24 @@ def lacks_presentation_times(track: Track) -> bool:
     return "avi" in track.formats and bool(track.codec.has_b_frames)
 
 
-def time_of(packet: Any, by_decoding_order: bool, track: Track) -> int:
-    pts = packet.dts if by_decoding_order or packet.pts is None else packet.pts
-    if pts is None:
-        raise RuntimeError(
-            f"{track.source.name} has no timestamps. Put it in a container: ffmpeg -r FPS -i FILE -c copy FILE.mp4"
-        )
-    return int(pts)
+def time_of(packet: Any, by_decoding_order: bool) -> int | None:
+    return packet.dts if by_decoding_order or packet.pts is None else packet.pts  # type: ignore[no-any-return]
+
+
+def _ends_early(track: Track, last_packet_is_partial: bool) -> bool:
+    """Whether an MP4 file's index lists data that the file does not have."""
+    entries = getattr(track.stream, "index_entries", ())
+    if "mov" not in track.formats:
+        return False
+    return last_packet_is_partial or (
+        len(entries) > 0 and entries[len(entries) - 1].pos >= (track.container.size or inf) > 0
+    )
 
 
 class Timeline:
     """Frames in the order shown. `keys` also holds the keyframes that an edit list hides, since decoding needs them."""
+
+    cut_short = False
 
     def __init__(self, starts: Sequence[int], durations: Sequence[int], keys: Sequence[int]) -> None:
         unordered = np.asarray(starts, np.int64)
@@ -40,25 +50,37 @@ class Timeline:
     def scan(cls, track: Track) -> Timeline:
         starts, durations, keys = array("q"), array("q"), array("q")
         by_decoding_order = lacks_presentation_times(track)
+        untimed, last = 0, None
         for packet in track.container.demux(track.stream):
-            pts = packet.pts
-            if pts is None or by_decoding_order:
-                if not packet.size:
-                    continue
-                pts = time_of(packet, by_decoding_order, track)
+            if not packet.size:
+                continue
+            pts, last = packet.pts, packet
+            if (pts is None or by_decoding_order) and (pts := packet.dts) is None:
+                if len(starts) > _MAX_REORDERING:
+                    raise RuntimeError(f"{track.source.name} has frames without timestamps. Re-encode it.")
+                untimed += 1
+                continue
             if packet.is_keyframe:
                 keys.append(pts)
             if not packet.is_discard:
                 starts.append(pts)
                 durations.append(packet.duration or 0)
         if list(keys) != sorted(keys):
-            warnings.warn(
-                f"npu_compat: the timestamps of {track.source.name} run backwards, as when recordings are joined byte "
-                "for byte, so its frames may come out of order. Join them with ffmpeg's concat demuxer.",
-                RuntimeWarning,
-                stacklevel=1,
+            warn(
+                f"the timestamps of {track.source.name} run backwards, as when recordings are joined byte for byte, "
+                "so its frames may come out of order. Join them with ffmpeg's concat demuxer."
             )
-        return cls(starts, durations, keys)
+        if untimed:  # A raw stream, or Matroska frames from before time zero. They go first, at the usual rate.
+            step = max(round(1 / ((track.stream.average_rate or 25) * track.stream.time_base)), 1)
+            end = min(starts, default=untimed * step)
+            starts.extend(range(end - untimed * step, end, step))
+            durations.extend([step] * untimed)
+        timeline = cls(starts, durations, keys)
+        timeline.cut_short = _ends_early(track, last is not None and last.is_corrupt)
+        if "mov" in track.formats and track.codec.has_b_frames and len(starts) and not timeline.cut_short:
+            # MP4 stores the steps between decoding times, which reordering hands to the wrong frames.
+            timeline.durations[:-1], timeline.durations[-1] = np.diff(timeline.starts), durations[-1]
+        return timeline
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -79,6 +101,9 @@ class Timeline:
 
     def count_before(self, pts: int) -> int:
         return int(self.starts.searchsorted(pts))
+
+    def index_on_screen(self, tick: int) -> int:
+        return self.count_before(tick + 1) - 1
 
     def key_for(self, pts: int) -> int | None:
         """The keyframe from which decoding reaches every frame with this timestamp."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -104,6 +105,10 @@ class Track(OwnsThreads):
     def packets(self) -> Iterator[Any]:
         # PyAV ends with an empty packet, and the decoder would take any other empty one for the end too.
         return (packet for packet in self.container.demux(self.stream) if packet.size)
+
+    def frames(self) -> Iterator[Any]:
+        for packet in itertools.chain(self.packets(), [None]):
+            yield from self.codec.decode(packet)
 
     def header(self) -> Header:
         stream, microseconds = self.stream, self.container.duration

@@ -50,8 +50,8 @@ class VideoReader:
             raise RuntimeError(f"Error reading {source.name}: {error}") from error
         assert self._video.timeline is not None
         self._timeline = self._video.timeline
-        if not len(self._timeline):
-            raise DECORDError(f"{source.name} has no frames.")
+        if self._timeline.cut_short or not len(self._timeline):
+            raise DECORDError(f"{source.name} is cut short: {len(self._timeline)} of its frames are there.")
         self._ctx, self._width, self._height = ctx, int(width), int(height)
         self._position = 0
 

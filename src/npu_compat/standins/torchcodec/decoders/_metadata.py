@@ -106,7 +106,7 @@ def _from_header(header: Header) -> dict[str, Any]:
     return {
         "duration_seconds_from_header": None if header.duration is None else header.seconds(header.duration),
         "begin_stream_seconds_from_header": None if header.start is None else header.seconds(header.start),
-        "bit_rate": float(header.bit_rate),
+        "bit_rate": header.bit_rate,
         "codec": header.codec,
         "stream_index": header.index,
     }

@@ -15,6 +15,7 @@ import torch
 
 from npu_compat.video.cards import card_for
 from npu_compat.video.frames import Frames, Video
+from npu_compat.video.notices import warn
 from npu_compat.video.pixels import TO_RGB, Filter, Recipe, quarter_turns, turning
 from npu_compat.video.track import NoSuchStream
 
@@ -73,6 +74,8 @@ class VideoDecoder:
         except NoSuchStream as error:
             raise ValueError(str(error)) from None
         self._extent = Extent.of(self._video)
+        if self._video.timeline is not None and self._video.timeline.cut_short:
+            warn(f"{self._video.source.name} is cut short: only {len(self)} of its frames are there.")
         self._channels_first = dimension_order == "NCHW"
         self._filters: list[Filter] = []
         self._transformed_size = None
@@ -174,7 +177,7 @@ class VideoDecoder:
         header, timeline = self._video.header, self._video.timeline
         if timeline is None:
             return self._in_range(math.floor(self._frames_since_begin(seconds)))
-        return timeline.count_before(header.last_tick_by(seconds) + 1) - 1
+        return timeline.index_on_screen(header.last_tick_by(seconds))
 
     def _count_before(self, seconds: float) -> int:
         header, timeline = self._video.header, self._video.timeline
