@@ -25,7 +25,7 @@ def steer_deepspeed_launcher(edits: Edits) -> None:
         return lambda accelerator: original(accelerator) if derived.chosen_by_user(ASCEND) else [CUDA]
 
     def exporting(original: Any) -> Callable[..., list[str]]:
-        prefixes = ["NPU_COMPAT", startup.PYTHON_VARIABLE, "NCCL", "PYTORCH_NPU"]
+        prefixes = ["NPU_COMPAT", startup.CHILDREN_VARIABLE, startup.PYTHON_VARIABLE, "NCCL", "PYTORCH_NPU"]
         return lambda accelerator: [*original(accelerator), *prefixes]
 
     edits.wrap(NPU_Accelerator, "visible_devices_envs", naming)

@@ -11,7 +11,8 @@ from npu_compat.core.edits import Edits
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _FOLDERS = {"PYTHONPATH": "hook", "PATH": "bin"}
-# Tells bin/nvidia-smi which Python to run. Not for users to set.
+# Not for users to set. One switches hook/npu_compat.pth on, the other tells bin/nvidia-smi which Python to run.
+CHILDREN_VARIABLE = "_NPU_COMPAT_CHILDREN"
 PYTHON_VARIABLE = "_NPU_COMPAT_PYTHON"
 
 
@@ -28,10 +29,10 @@ def _with_our_folder_first(environment: Mapping[str, str], variable: str) -> str
 
 def hook_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """What to change in `environment` so that each Python started in it gets the layer."""
-    return {"PYTHONPATH": _with_our_folder_first(environment, "PYTHONPATH")}
+    return {"PYTHONPATH": _with_our_folder_first(environment, "PYTHONPATH"), CHILDREN_VARIABLE: "1"}
 
 
-def nvidia_smi_variables(environment: Mapping[str, str]) -> dict[str, str]:
+def _nvidia_smi_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """What to change in `environment` so that ``nvidia-smi`` is the stand-in."""
     return {"PATH": _with_our_folder_first(environment, "PATH"), PYTHON_VARIABLE: sys.executable}
 
@@ -40,30 +41,29 @@ def environment_with_layer(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment in which a command and all its children get the layer, and nvidia-smi if there are NPUs."""
     disabled = {name.strip() for name in environment.get("NPU_COMPAT_DISABLE", "").split(",")}
     has_cards = environment.get(hardware.EMULATED_VARIABLE) or hardware.has_card()
-    stand_in = nvidia_smi_variables(environment) if has_cards and "nvidia_smi" not in disabled else {}
+    stand_in = _nvidia_smi_variables(environment) if has_cards and "nvidia_smi" not in disabled else {}
     return {**environment, **hook_variables(environment), **stand_in}
 
 
-def _prepend_until_undone(edits: Edits, variable: str) -> None:
-    was_set = variable in os.environ
-    os.environ[variable] = _with_our_folder_first(os.environ, variable)
+def _export_until_undone(edits: Edits, variables: Mapping[str, str]) -> None:
+    was_set = set(os.environ)
+    os.environ.update(variables)
 
-    # Not a plain restore: the old value may hold our folder too, and the script may have added entries since.
+    # Not a plain restore: a parent may have set the same, and the script may have added to a search path since.
     def withdraw() -> None:
-        others = os.pathsep.join(_entries_of_others(os.environ, variable))
-        if others and (was_set or others != os.defpath):
-            os.environ[variable] = others
-        else:
-            os.environ.pop(variable, None)
+        for variable in variables:
+            others = os.pathsep.join(_entries_of_others(os.environ, variable)) if variable in _FOLDERS else ""
+            if others and variable in os.environ and (variable in was_set or others != os.defpath):
+                os.environ[variable] = others
+            else:
+                os.environ.pop(variable, None)
 
     edits.on_undo(withdraw)
 
 
 def reach_children(edits: Edits) -> None:
-    _prepend_until_undone(edits, "PYTHONPATH")
+    _export_until_undone(edits, hook_variables(os.environ))
 
 
 def provide_nvidia_smi(edits: Edits) -> None:
-    _prepend_until_undone(edits, "PATH")
-    os.environ[PYTHON_VARIABLE] = sys.executable
-    edits.on_undo(lambda: os.environ.pop(PYTHON_VARIABLE, None))
+    _export_until_undone(edits, _nvidia_smi_variables(os.environ))

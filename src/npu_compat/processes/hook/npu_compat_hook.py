@@ -66,6 +66,8 @@ def _import_layer() -> None:
             for name in [name for name in sys.modules if name.partition(".")[0] == "npu_compat"]:
                 del sys.modules[name]
             raise
+    elif os.environ.get("_NPU_COMPAT_SET_USE_TF") == os.environ.get("USE_TF") == "0":
+        del os.environ["USE_TF"]  # The layer set it, but without torch_npu TensorFlow does no harm.
 
 
 sys.meta_path.insert(0, _Trigger())
