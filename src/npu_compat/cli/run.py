@@ -13,6 +13,7 @@ from typing import Any
 
 from npu_compat.cli import output
 from npu_compat.core import hardware
+from npu_compat.diagnosis.report.files import variables_for_run
 from npu_compat.processes.startup import environment_with_layer
 
 _DEFAULT_CARDS = 2
@@ -53,9 +54,10 @@ def run(options: argparse.Namespace) -> int:
         return output.could_not_run("run needs a script or a command, as in `npu-compat run train.py`")
     environment = _with_our_python(os.environ)
     if options.report is not None:
-        report = environment["NPU_COMPAT_REPORT"] = os.path.abspath(options.report)
-        if os.path.isdir(report) or not os.path.isdir(os.path.dirname(report)):
-            return output.could_not_run(f"--report takes a file in a folder that exists, not {options.report!r}")
+        try:
+            environment.update(variables_for_run(options.report))
+        except ValueError as error:
+            return output.could_not_run(error)
     command = _resolve(words, environment)
     try:
         if options.emulate is None:

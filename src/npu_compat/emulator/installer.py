@@ -52,7 +52,7 @@ def _pip_install(environment: Mapping[str, str], *arguments: str) -> str | None:
 
 def _install_torch(environment: Mapping[str, str]) -> None:
     # Most of torch's files are never imported, and Python compiles the others as it meets them.
-    request = ("--no-compile", f"torch=={stack.DEFAULT_TORCH}")
+    request = ["--compile" if sys.dont_write_bytecode else "--no-compile", f"torch=={stack.DEFAULT_TORCH}"]
     failure = _pip_install(environment, *request)
     if failure and "No matching distribution found for torch" in failure:
         failure = _pip_install(environment, *request, "--extra-index-url", stack.CPU_INDEX)
@@ -64,7 +64,7 @@ def _install_into(name: str, torch: stack.Torch, environment: Mapping[str, str],
     requirement = name
     if name == "torch_npu":
         requirement += "==" + _TESTED_TORCH_NPU.get(torch.release, f"{torch.release}.*")
-    if failure := _pip_install(environment, "--no-deps", "--no-compile", "--target", str(folder), requirement):
+    if failure := _pip_install(environment, "--no-deps", "--target", str(folder), requirement):
         raise EmulatorError(f"pip could not install {requirement}, which torch {torch.version} needs here:\n{failure}")
     if name == "torch_npu":
         share_pybind_types(torch.folder, folder / name)

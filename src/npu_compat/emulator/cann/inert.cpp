@@ -34,6 +34,11 @@ SUCCEEDS(aclopSetAttrListInt) SUCCEEDS(aclopSetAttrListListInt) SUCCEEDS(aclopSe
 SUCCEEDS(MsprofGetHashId) SUCCEEDS(MsprofRegisterCallback) SUCCEEDS(MsprofReportAdditionalInfo)
 SUCCEEDS(MsprofReportApi) SUCCEEDS(MsprofReportCompactInfo) SUCCEEDS(MsprofSysCycleTime)
 
+// torch_npu's profiler then records the host's events, and none of the card's.
+SUCCEEDS(aclprofInit) SUCCEEDS(aclprofStart) SUCCEEDS(aclprofStop) SUCCEEDS(aclprofFinalize) SUCCEEDS(aclprofWarmup)
+SUCCEEDS(aclprofSetConfig) SUCCEEDS(aclprofDestroyConfig) SUCCEEDS(aclprofMarkEx)
+extern "C" const char* aclprofCreateConfig() { return "config"; }
+
 REFUSES(aclGetTensorDescDimV2) REFUSES(aclGetTensorDescFormat) REFUSES(aclGetTensorDescNumDims)
 REFUSES(aclGetTensorDescType) REFUSES(aclmdlFinalizeDump) REFUSES(aclmdlInitDump) REFUSES(aclmdlSetDump)
 REFUSES(aclrtBinaryGetFunction) REFUSES(aclrtBinaryLoadFromData) REFUSES(aclrtGetFunctionAddr)
