@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .internals import Generator
+from .internals import Device, Generator
 from .memory import CPU
 
 _lent = threading.RLock()
@@ -52,11 +52,30 @@ def kept(count: int, keep_prob: float, seed: int, offset: int) -> Tensor:
     return torch.rand(count, generator=generator, dtype=torch.float, device=CPU) < keep_prob
 
 
+def _bit_values() -> Tensor:
+    return 2 ** torch.arange(8, device=CPU)
+
+
 def dropout_gen_mask(_: Tensor, size: Sequence[int], p: float, seed: int, offset: int, **scheduling: Any) -> Tensor:
     """The same choice as one bit per element, lowest bit first, in whole 128-bit words."""
     count = math.prod(size)
     bits = torch.nn.functional.pad(kept(count, 1 - p, seed, offset), (0, -count % 128))
-    return (bits.view(-1, 8) * 2 ** torch.arange(8, device=CPU)).sum(-1).to(torch.uint8)
+    return (bits.view(-1, 8) * _bit_values()).sum(-1).to(torch.uint8)
 
 
-OPERATORS = {"_npu_dropout_gen_mask.Tensor": dropout_gen_mask}
+def apply_dropout_mask(values: Tensor, mask: Tensor, p: float) -> Tensor:
+    keep = (mask[:, None] & _bit_values()).flatten()[: values.numel()].view(values.shape).bool()
+    return torch.where(keep, values * (0 if p == 1 else 1 / (1 - p)), 0)
+
+
+def dropout(values: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """What F.dropout calls before torch_npu 2.10."""
+    mask = dropout_gen_mask(values, values.shape, p, *draw(Device("npu")))
+    return apply_dropout_mask(values, mask, p), mask
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "_npu_dropout_gen_mask.Tensor": dropout_gen_mask,
+    "_npu_dropout": dropout,
+    "npu_dropout_backward": apply_dropout_mask,
+}

@@ -19,8 +19,9 @@ _KEPT = {
     "is_set_to", "record_stream", "is_pinned", "_pin_memory", "contiguous", "scaled_dot_product_attention",
     "_copy_from_and_resize", "_copy_from", "_to_copy",
 }  # fmt: skip
-# Likewise those of its npu_ operators that have one of these in their name.
-_KEPT_WORDS = ("format_cast", "dtype_cast", "change_data_ptr", "infer_output")
+# Likewise those of its npu_ operators that have one of these in their name. Some gradients are made of other
+# operators; one that is not reaches the emulated CANN, which refuses it.
+_KEPT_WORDS = ("format_cast", "dtype_cast", "change_data_ptr", "infer_output", "backward")
 # torch_npu calls CANN for these from its autograd layer, or for their gradients, without passing the dispatcher.
 _DECOMPOSED = (
     "one_hot", "kl_div", "l1_loss", "slogdet", "fill_diagonal_", "affine_grid_generator_backward",
