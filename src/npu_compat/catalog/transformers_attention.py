@@ -21,7 +21,7 @@ PATCHES: tuple[Patch, ...] = (
         "transformers_attention",
         "transformers.modeling_utils",
         f"{_PACKAGE}.registry:register",
-        '`attn_implementation="npu_fused"` exists, and `"flash_attention_2"` keeps image spans and static caches right.',
+        '`attn_implementation="npu_fused"` exists, and `"flash_attention_2"` keeps image spans.',
     ),
     Patch(
         "transformers_paligemma",

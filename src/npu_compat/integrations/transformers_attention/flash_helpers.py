@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from npu_compat.core.edits import Edits
 
 LAYER_KEYWORD = "npu_compat_layer"
 
+_BUILT_IN = "transformers.integrations.npu_flash_attention"
 _FUNCTIONS = ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache")
 # Where transformers keeps the functions that it has chosen.
 _CHOSEN = ("_loaded_implementation", "_flash_fn", "_flash_varlen_fn", "_process_flash_kwargs_fn")
@@ -32,9 +32,8 @@ def route(edits: Edits) -> None:
 
 def _replace_built_in_functions(edits: Edits, helpers: ModuleType) -> None:
     """transformers' own NPU functions drop windows, and version 5 picks them even if flash_attn is there."""
-    with contextlib.suppress(ModuleNotFoundError):
-        built_in = importlib.import_module("transformers.integrations.npu_flash_attention")
-        stand_in = importlib.import_module("npu_compat.standins.flash_attn")
+    if importlib.util.find_spec(_BUILT_IN):
+        built_in, stand_in = map(importlib.import_module, (_BUILT_IN, "npu_compat.standins.flash_attn"))
         for name in _FUNCTIONS:
             if hasattr(built_in, f"npu_{name}"):
                 edits.set(built_in, f"npu_{name}", getattr(stand_in, name))

@@ -54,6 +54,12 @@ def attend(layer: object, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
         "softcap": arguments.get("softcap") or None,
         "sinks": arguments.get("s_aux"),
     }
+    if arguments.get("deterministic") and q.requires_grad and not torch.are_deterministic_algorithms_enabled():
+        routes.fallback(
+            "changed",
+            "deterministic attention",
+            "on the NPU, a model's request for deterministic attention needs torch.use_deterministic_algorithms(True).",
+        )
     pattern = _resolve(layer, Shape(q.shape[0], q.shape[2], k.shape[2]), mask, arguments)
     bias, token_sinks = arguments.get("position_bias"), arguments.get("sinks")
     if bias is not None or token_sinks is not None:

@@ -88,7 +88,7 @@ def _check_boundaries(name: str, boundaries: Array, tokens: int) -> None:
 
 
 def restarts(shape: Shape, position_ids: Array) -> Array | None:
-    """The boundaries of packed samples, each of which begins at its row's lowest position. None if nothing is packed."""
+    """The boundaries of packed samples, which begin at their row's lowest position. None if nothing is packed."""
     positions = np.broadcast_to(position_ids, shape[:2])
     begins = positions == positions.min(1, keepdims=True)
     if not begins[:, 1:].any():

@@ -37,7 +37,7 @@ def flash_mask(**arguments: Any) -> torch.Tensor | None:
     ignores_places = rules == {mask_rules.everything}
     if padding is None and not may_pack_rows and (ignores_places or (queries == keys and not key_offset)):
         return None
-    pattern.fill(snapshots.read(pattern.unread()))
+    pattern.read()
     ends_with_queries = ignores_places or (pattern.own_keys() == np.arange(keys - queries, keys)).all()
     if not ends_with_queries or (may_pack_rows and pattern.is_packed()):
         return LazyMask.of(pattern)

@@ -24,7 +24,7 @@ class NotARange(Exception):
 
 
 class View(NamedTuple):
-    """The queries' indices and the range that is left to each, as [batch, queries], and the keys that are no padding."""
+    """Each query's index and the range left to it, as [batch, queries], and the keys that are not padding."""
 
     query: Array
     start: Array

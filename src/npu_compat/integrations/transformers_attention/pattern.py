@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from npu_compat.integrations.transformers_attention import key_ranges, mask_rules
-from npu_compat.integrations.transformers_attention.snapshots import Array
+from npu_compat.integrations.transformers_attention import key_ranges, mask_rules, snapshots
+from npu_compat.integrations.transformers_attention.snapshots import Array, Snapshot
+
+# Those of a pass are all made before its first layer runs, and so can share one read.
+_unread: weakref.WeakValueDictionary[int, Pattern] = weakref.WeakValueDictionary()
 
 
 class Pattern:
@@ -35,20 +39,26 @@ class Pattern:
         self.dtype: torch.dtype = arguments.get("dtype", torch.float32)
         self.plans: dict[Any, Any] = {}
         self._host: dict[int, Array] | None = None
+        _unread[id(self)] = self
 
     def rules(self) -> set[Any]:
         return {node.rule for node in self.tree.walk()} if self.tree else {None}
 
-    def unread(self) -> list[torch.Tensor]:
-        """The tensors whose values `fill` has yet to be given."""
-        if self._host is not None:
-            return []
+    def read(self, also: Sequence[torch.Tensor | None] = (), layer: object = None) -> list[Snapshot | None]:
+        """Brings the pattern's tensors to the host, if they are not there yet, and snapshots of `also` with them."""
+        others = (reference() for reference in _unread.valuerefs()) if self._host is None else ()
+        due = [pattern for pattern in others if pattern is not None and pattern.device == self.device]
+        tensors = [tensor for pattern in due for tensor in pattern._tensors()]
+        taken, values = snapshots.take(also, layer, along=tensors)
+        host = dict(zip(map(id, tensors), values, strict=True))
+        for pattern in due:
+            pattern._host = host
+            _unread.pop(id(pattern), None)
+        return taken
+
+    def _tensors(self) -> list[torch.Tensor]:
         own = [tensor for tensor in (self.padding, self._place) if isinstance(tensor, torch.Tensor)]
         return own + (self.tree.tensors() if self.tree else [])
-
-    def fill(self, values: Sequence[Array]) -> None:
-        if self._host is None:
-            self._host = dict(zip(map(id, self.unread()), values, strict=True))
 
     def _values(self, tensor: Any) -> Any:
         assert self._host is not None
@@ -60,7 +70,7 @@ class Pattern:
         return (place + np.arange(self.shape.queries) if self._has_offset else place) - self.key_offset
 
     def live(self) -> Array:
-        """The keys that are no padding, from the first token on, whether or not the cache still holds them."""
+        """The keys that are not padding, from the first token on, whether or not the cache still holds them."""
         live = np.ones((self.shape.batch, self.key_offset + self.shape.keys), bool)
         if self.padding is not None:
             given = self._values(self.padding)[: len(live), : live.shape[1]]

@@ -81,7 +81,8 @@ class Plan:
 
 
 def run_rows(rows: layout.Rows, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
-    """As `Plan.run`. Keys from a cache lie head by head and fresh ones token by token; this spares the operator a copy."""
+    """As `Plan.run`, for rows that need no packing."""
+    # Keys from a cache lie head by head, and fresh ones token by token. Following them spares the operator a copy.
     order = "BNSD" if k.is_contiguous() else "BSND"
     axis = order.index("S")
     if rows.keys not in (slice(None), slice(0, k.shape[2])):

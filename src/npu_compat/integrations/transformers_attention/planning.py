@@ -66,8 +66,7 @@ def for_padding(shape: Shape, padding: torch.Tensor | None, band: Band, packing:
 
 def for_pattern(pattern: Pattern, band: Band, packing: Packing, layer: object) -> Plan:
     """The mask function's way. It misses packing whenever the model has made a cache, so that is added here."""
-    taken, values = snapshots.take(packing, layer, along=pattern.unread())
-    pattern.fill(values)
+    taken = pattern.read(packing, layer)
     key = _serials(taken)
     if key not in pattern.plans:
         pattern.plans[key] = _plan_pattern(pattern, band, taken)

@@ -15,19 +15,26 @@ from npu_compat.integrations.transformers_attention import FLASH, FUSED
 
 
 def install(edits: Edits, model_class: type) -> None:
-    if hasattr(model_class, "_can_set_attn_implementation"):  # Before that, names were checked once, on the class.
-        edits.wrap(model_class, "_check_and_adjust_attn_implementation", _choosing)
+    # Version 4.57 asks only the second about the parts of a model that is switched after loading.
+    if hasattr(model_class, "get_correct_attn_implementation"):
+        for name in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
+            edits.wrap(model_class, name, _choosing)
 
 
 def _choosing(check: Callable[..., str]) -> Callable[..., str]:
-    def choose(self: Any, attn_implementation: Any, is_init_check: bool = False, *args: Any, **kwargs: Any) -> str:
-        name, model = attn_implementation, type(self).__name__
+    signature = inspect.signature(check)
+
+    def choose(*args: Any, **kwargs: Any) -> str:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        self, name, is_init_check, *rest = given.args
+        model = type(self).__name__
         if name == FUSED and _packs_only_under_flash(self):
             return FLASH
         if name == FUSED and not _uses_the_registry(self):
             if _takes_flash(self):
                 return FLASH
-            name = check(self, None, is_init_check, *args, **kwargs)
+            name = check(self, None, is_init_check, *rest, **given.kwargs)
             routes.fallback(
                 "unfused", f"{model} attention", f'{model} has attention code of its own, and runs "{name}".'
             )
@@ -41,7 +48,7 @@ def _choosing(check: Callable[..., str]) -> Callable[..., str]:
             _rename(self.config)
             name = FUSED
         # The later check only asks for a CUDA device, and transformers 4 raises for want of one.
-        return check(self, name, is_init_check or name == FLASH, *args, **kwargs)
+        return check(self, name, is_init_check or name == FLASH, *rest, **given.kwargs)
 
     return choose
 

@@ -17,7 +17,7 @@ _serials = itertools.count(1)
 _current_pass = 0
 
 
-def read(tensors: Sequence[torch.Tensor]) -> list[Array]:
+def _read(tensors: Sequence[torch.Tensor]) -> list[Array]:
     """Integer copies of the tensors, for one wait on each device. A float tensor is taken for a mask."""
     arrays: dict[int, Array] = {}
     for device in {tensor.device for tensor in tensors}:
@@ -85,7 +85,7 @@ def take(
     distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
     found = {key: s for key, tensor in distinct.items() if (s := _snapshots.get(key)) and s.serves(tensor, layer)}
     missing = [tensor for key, tensor in distinct.items() if key not in found]
-    arrays = read([*missing, *along])
+    arrays = _read([*missing, *along])
     found.update({id(tensor): Snapshot(tensor, values) for tensor, values in zip(missing, arrays, strict=False)})
     for snapshot in found.values():
         snapshot.used_by(layer)
