@@ -58,8 +58,9 @@ def test_each_function_takes_each_spelling(name):
     function = getattr(torch.cuda, name)
     results = [function(1), function("cuda:1"), function(device=torch.device("cuda:1")), function(device="cuda:1")]
     assert len({type(result) for result in results}) == 1
-    with pytest.raises((ValueError, RuntimeError)):
-        function("meta")
+    if name != "get_rng_state":  # Like CUDA's, older releases read only the index.
+        with pytest.raises((ValueError, RuntimeError)):
+            function("meta")
 
 
 def test_capability_passes_bf16_gates_and_fails_fp8_gates():

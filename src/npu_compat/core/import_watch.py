@@ -15,7 +15,7 @@ class ImportWatch:
     """A finder that calls back as a watched module's code ends, before its importer goes on."""
 
     def __init__(
-        self, names: Iterable[str], imported: Callable[[], None], failed: Callable[[str, Exception], None]
+        self, names: Iterable[str], imported: Callable[[str], None], failed: Callable[[str, Exception], None]
     ) -> None:
         self._names = frozenset(names)
         self._imported, self._failed = imported, failed
@@ -64,7 +64,7 @@ class ImportWatch:
             raise
         finally:
             self._running.discard(name)
-        self._imported()
+        self._imported(name)
 
 
 class _WatchedLoader:

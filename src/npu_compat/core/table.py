@@ -78,12 +78,15 @@ class PatchTable:
             for patch in self._patches
         }
 
-    def _apply_due(self) -> None:
+    def _apply_due(self, just_imported: str | None = None) -> None:
         torch_is_loading = any(map(self._watch.is_running, _TORCH_STACK))
         if self.active and not torch_is_loading and self._watch.is_imported("torch"):
             self._load_torch_npu()
+        # A patch may import another's target. Only that one then goes out of turn.
+        all_of_them = just_imported is None or just_imported in _TORCH_STACK
         for patch in self._patches:
-            if patch.target is None or self._is_ready(patch.target, torch_is_loading):
+            is_next = all_of_them or patch.target == just_imported
+            if is_next and (patch.target is None or self._is_ready(patch.target, torch_is_loading)):
                 self._apply_once(patch)
 
     def _is_ready(self, target: str, torch_is_loading: bool) -> bool:

@@ -27,6 +27,18 @@ def apply(edits: Edits) -> None:
     # pickle, and so all_gather_object, uses the older file format, whose reader and writer torch_npu does not serve.
     edits.wrap(torch.UntypedStorage, "_write_file", _writing_from_the_host)
     edits.wrap(torch.UntypedStorage, "_set_from_file", _reading_on_the_host)
+    edits.wrap(torch, "load", _leaving_old_files_to_torch)
+
+
+def _leaving_old_files_to_torch(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Some releases of torch_npu load the older format onto the CPU, wherever it was saved or asked for."""
+
+    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch.serialization._open_file_like(f, "rb") as file:
+            is_current_format = torch.serialization._is_zipfile(file)
+        return (original if is_current_format else torch.serialization.load)(f, *args, **kwargs)
+
+    return load
 
 
 def _writing_from_the_host(original: Callable[..., Any]) -> Callable[..., Any]:

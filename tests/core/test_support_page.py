@@ -1,0 +1,20 @@
+"""docs/support.md says what the tables say."""
+
+import runpy
+
+import torch
+
+from support import REPOSITORY
+
+GENERATOR = runpy.run_path(str(REPOSITORY / "scripts" / "support_table.py"))
+PAGE = GENERATOR["PAGE"].read_text()
+REMEDY = "docs/support.md is stale: run `npu-compat run --emulate -- python scripts/support_table.py`"
+
+
+def test_the_page_is_current():
+    written = GENERATOR["page"]()
+    if f"For torch {torch.__version__.partition('+')[0]}." not in PAGE:  # Another torch has other names.
+        heading = "## Names in `torch.cuda`"
+        assert PAGE.partition(heading)[0] == written.partition(heading)[0], REMEDY
+    else:
+        assert written == PAGE, REMEDY
