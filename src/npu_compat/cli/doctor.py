@@ -8,7 +8,6 @@ import os
 from collections.abc import Sequence
 
 from npu_compat.cli import output
-from npu_compat.core import hardware
 from npu_compat.diagnosis.doctor import machine, rules
 from npu_compat.diagnosis.doctor.verdict import Verdict
 
@@ -33,13 +32,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        verdicts = rules.judge(machine.examine(os.environ, options.timeout))
+        facts = machine.examine(os.environ, options.timeout)
     except OSError as error:
         return output.could_not_run(f"the probes could not be started: {error}")
+    verdicts = rules.judge(facts)
     is_well = not any(verdict.needs_attention for verdict in verdicts)
     if options.json:
         checks = [verdict._asdict() for verdict in verdicts]
-        output.print_json({"emulated": hardware.is_emulated(), "ok": is_well, "checks": checks}, _JSON_VERSION)
+        output.print_json({"emulated": facts.is_emulated, "ok": is_well, "checks": checks}, _JSON_VERSION)
     else:
         print_verdicts(verdicts)
         if is_well:

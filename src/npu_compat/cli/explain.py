@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from npu_compat.cli import output
 from npu_compat.diagnosis.errors import log_text
@@ -22,6 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     try:
         with open(0 if options.log == "-" else options.log, "rb", closefd=options.log != "-") as stream:
+            if not stream.peek(1):
+                print("npu-compat: the log is empty. Errors go to stderr, which 2>&1 adds to it.", file=sys.stderr)
             findings = find_in_blocks(log_text.blocks(stream))
     except (OSError, log_text.UnreadableLog) as error:
         return output.could_not_run(f"cannot read {options.log}: {getattr(error, 'strerror', None) or error}")

@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from npu_compat.core.hardware import EMULATED_VARIABLE
 from npu_compat.diagnosis.doctor import releases
 from npu_compat.diagnosis.doctor.machine import Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict, failure_of, remedy_for
@@ -55,7 +54,7 @@ def cards(machine: Machine) -> Iterator[Verdict]:
     detail = ", ".join(f"{count} x {name}" for name, count in Counter(names).items()) + (
         f" ({family})" if family else ""
     )
-    detail += ", emulated" if machine.environment.get(EMULATED_VARIABLE) else ""
+    detail += ", emulated" if machine.is_emulated else ""
     version = machine.version("torch_npu")
     made_for = releases.cann_for(version or "")
     too_old_on_paper = made_for and first_cann and releases.is_older(made_for, than=first_cann)
@@ -82,8 +81,7 @@ def driver(machine: Machine) -> Iterator[Verdict]:
     if failure := failure_of(probe):
         yield Verdict("driver", "problem", f"{version}: {failure}", remedy_for(probe, _CHECK_THE_DRIVER))
     elif probe.get("count") or machine.probe("torch_npu").get("count"):
-        emulated = machine.environment.get(EMULATED_VARIABLE)
-        yield Verdict("driver", "ok", "emulated" if emulated else version)
+        yield Verdict("driver", "ok", "emulated" if machine.is_emulated else version)
     elif not machine.has_card:
         yield Verdict("driver", "absent", "not installed")
     elif machine.driver_version:
@@ -112,7 +110,7 @@ def device_files(machine: Machine) -> Iterator[Verdict]:
 
 
 def cann_version(machine: Machine) -> str | None:
-    return machine.probe("torch_npu").get("cann") or machine.cann_version
+    return machine.cann_version or machine.probe("torch_npu").get("cann")
 
 
 def cann(machine: Machine) -> Iterator[Verdict]:
@@ -134,5 +132,5 @@ def cann(machine: Machine) -> Iterator[Verdict]:
     elif load_error and "libascend_hal" not in load_error:  # That one is the driver's.
         yield Verdict("CANN", "problem", f"{detail}: it does not load ({load_error})", f"Run {source}")
     else:
-        where = ", emulated" if environment.get(EMULATED_VARIABLE) else f" in {machine.cann_home}"
+        where = ", emulated" if machine.is_emulated else f" in {machine.cann_home}"
         yield Verdict("CANN", "ok", detail + where)

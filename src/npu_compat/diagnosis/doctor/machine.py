@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from npu_compat.core.hardware import EMULATED_VARIABLE
 from npu_compat.diagnosis import isolation
 from npu_compat.diagnosis.isolation import Message
 from npu_compat.processes import visible_devices
@@ -58,6 +59,12 @@ class Machine:
         driver = self.probe("driver")
         counts = (driver.get("count"), len(self.numbered_device_files), self.probe("torch_npu").get("count"))
         return next(filter(None, counts), 0)
+
+    @property
+    def is_emulated(self) -> bool:
+        """A driver that counts cards without a device file for any is no real one, whoever started it."""
+        has_no_files = self.probe("driver").get("count") and not self.numbered_device_files
+        return bool(self.environment.get(EMULATED_VARIABLE) or has_no_files)
 
     @property
     def has_card(self) -> bool:

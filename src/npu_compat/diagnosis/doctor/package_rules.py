@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 
+from npu_compat.core.hardware import EMULATED_VARIABLE
 from npu_compat.diagnosis.doctor import hardware_rules, releases, setting_rules
 from npu_compat.diagnosis.doctor.machine import LIBRARIES, NEED_TORCH, Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict, failure_of, remedy_for
@@ -84,6 +85,12 @@ def torch_npu(machine: Machine) -> Iterator[Verdict]:
         yield Verdict("torch_npu", "ok", shown)
 
 
+def _cann_version_is_made_up(machine: Machine) -> bool:
+    """The emulator gives one version for every torch_npu, unless the user chooses another."""
+    is_chosen = machine.cann_version or machine.environment.get("NPU_COMPAT_EMULATED_CANN")
+    return bool(machine.environment.get(EMULATED_VARIABLE)) and not is_chosen
+
+
 def versions(machine: Machine) -> Iterator[Verdict]:
     torch_version, plugin = machine.version("torch"), machine.version("torch_npu")
     if not plugin or not machine.probe("torch_npu").get("installed"):
@@ -97,6 +104,8 @@ def versions(machine: Machine) -> Iterator[Verdict]:
     if wanted is None:
         if is_paired:
             yield Verdict("versions", "unknown", f"torch_npu {plugin} is not in npu_compat's table of CANN versions")
+    elif _cann_version_is_made_up(machine):
+        yield Verdict("versions", "unknown", f"torch_npu {plugin} is made for CANN {wanted}; the one here is emulated")
     elif cann is None or releases.cann_line(cann) is None:
         yield Verdict("versions", "unknown", f"torch_npu {plugin} is made for CANN {wanted}; the one here is unknown")
     elif releases.is_older(releases.NEWEST_CANN, than=cann):
@@ -127,7 +136,7 @@ def libraries(machine: Machine) -> Iterator[Verdict]:
             remedy = _LIBRARY_REMEDIES.get(name) or remedy_for(probe, f"Reinstall {name}, or uninstall it.")
             yield Verdict(name, "warning", f"{shown} cannot load: {failure}", remedy)
         else:
-            yield Verdict(name, "ok", shown)
+            yield Verdict(name, "ok", shown if probe.get("imports") else f"{shown} (not imported)")
 
 
 def tensorflow(machine: Machine) -> Iterator[Verdict]:

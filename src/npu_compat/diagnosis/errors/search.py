@@ -11,6 +11,7 @@ from npu_compat.diagnosis.errors.known import KNOWN_ERRORS, KnownError
 from npu_compat.diagnosis.errors.log_text import readable
 
 _REACH = 2000  # How much of a line is read on either side of a fragment.
+_FEW_SHAPES_BYTES = 50_000
 _MOST_DETAILS = 5
 _MOST_RANKS = 4096
 _KIND_ORDER = ("cause", "symptom", "warning")
@@ -86,7 +87,13 @@ def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]
     """The piece without colour, and where each error shows in it, by a fragment (True) or by a code."""
     # With their digits made alike, a log's lines fall into a few shapes. Only those are searched for everything.
     shapes = _COLOUR.sub(b"", b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
-    candidates = [(fragment, error) for fragment, shape, error in _FRAGMENTS if shape in shapes]
+    # Where few lines are alike, few words still are.
+    words = b" ".join(set(shapes.split())) if len(shapes) > _FEW_SHAPES_BYTES else shapes
+    candidates = [
+        (fragment, error)
+        for fragment, shape, error in _FRAGMENTS
+        if all(word in words for word in shape.split()) and shape in shapes
+    ]
     has_code = b"000000" in shapes and _CODE.search(shapes)
     if not candidates and not has_code:
         return piece, []

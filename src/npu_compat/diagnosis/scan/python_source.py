@@ -13,6 +13,8 @@ from npu_compat.diagnosis.scan.obstacles import Hit, Obstacle
 _COMPILERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_inline")
 _CUDA_SOURCES = re.compile(r"\.cu['\"]|cuda_sources=(?!None|\[\])|with_cuda=True|extra_cuda_cflags=")
 _CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cublas|cudnn|nccl|nvidia-ml|nvrtc)\.so")
+# Their names are listed where they are used. Any other obstacle is listed once, where it is imported.
+_HARMLESS_TO_IMPORT = ("torch", "transformers", "diffusers")
 _SHELL_CALLS = ("os.system", "os.popen", "subprocess.")
 
 
@@ -20,6 +22,10 @@ def parse(source: str) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Bad escapes in the user's strings are not our business.
         return ast.parse(source)
+
+
+def _root_of(node: ast.AST) -> ast.AST:
+    return _root_of(node.value) if isinstance(node, ast.Attribute) else node
 
 
 class Reader:
@@ -88,8 +94,7 @@ class Reader:
             if obstacle and self._is_local(top):
                 continue
             self._imported[name] = meaning
-            # Importing a name of torch or transformers is harmless. Its uses are listed.
-            if top not in ("torch", "transformers", "diffusers"):
+            if top not in _HARMLESS_TO_IMPORT:
                 self._add(node, obstacle, guarded)
 
     def _full_name(self, node: ast.AST) -> str:
@@ -104,8 +109,8 @@ class Reader:
         while waiting:
             node, guarded = waiting.pop()
             if isinstance(node, ast.Name | ast.Attribute) and (name := self._full_name(node)):
-                # A package that is an obstacle as a whole is listed once, where it is imported.
-                if not obstacles.of_name(name.partition(".")[0]):
+                imported = self._full_name(_root_of(node))
+                if name.partition(".")[0] in _HARMLESS_TO_IMPORT or not obstacles.of_name(imported):
                     self._add(node, obstacles.of_name(name), guarded)
             elif isinstance(node, ast.IfExp):
                 waiting.append((node.test, guarded))

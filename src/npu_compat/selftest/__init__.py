@@ -1,0 +1,1 @@
+"""Confirms on real cards what could otherwise only be emulated."""
