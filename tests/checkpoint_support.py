@@ -122,6 +122,11 @@ def fp8_folder(folder, shards=3, **settings):
 def tiny_model(kind):
     import transformers
 
+    if kind == "llava":
+        vision = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+        config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config.to_dict())
+        return transformers.LlavaForConditionalGeneration(config).bfloat16()
     common = {"vocab_size": 96, "hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2}
     common |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
     experts = {"moe_intermediate_size": 40, "num_experts_per_tok": 2}

@@ -126,6 +126,13 @@ def test_w8a8_leaves_embeddings_heads_norms_and_routers(tmp_path, capsys, source
         assert module in PROJECTIONS or torch.equal(written[name], tensor)
         assert tensor.ndim != 2 or is_ignored(module, tmp_path / "out") == (module not in PROJECTIONS)
     assert report(capsys, "verify", tmp_path / "out")["whole"]
+    scale = "model.layers.0.mlp.gate_proj.weight_scale"
+    save(
+        tmp_path / "unscaled",
+        {name: each for name, each in written.items() if name != scale},
+        config_of(tmp_path / "out"),
+    )
+    assert scale in command(capsys, "verify", tmp_path / "unscaled", status=1).out
 
 
 @pytest.mark.parametrize(

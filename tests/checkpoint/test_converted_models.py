@@ -9,6 +9,7 @@ import torch
 import transformers
 from checkpoint_support import (
     command,
+    edit_json,
     fp8_settings,
     quantise_projections,
     read,
@@ -21,8 +22,8 @@ from checkpoint_support import (
 import support
 
 
-def load(folder, **options):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+def load(folder, model_class=transformers.AutoModelForCausalLM, **options):
+    model, info = model_class.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(info.values()), info
     return model.requires_grad_(False)
 
@@ -44,6 +45,19 @@ def test_tiny_models(tmp_path, capsys, kind, to):
     model = load(tmp_path / "out", dtype="auto", device_map="cuda")
     support.on_card(*model.parameters())
     assert distance(model(tokens.cuda()).logits, expected) < 0.05
+
+
+def test_layers_left_wide_load_under_the_names_that_transformers_gives_them(tmp_path, capsys):
+    pytest.importorskip("compressed_tensors")
+    fp8, reference = save_model_twice(tmp_path, tiny_model("llava"))
+    excluded = ["vision_tower", "language_model.model.layers.1.mlp"]
+    edit_json(fp8 / "config.json", lambda config: config["quantization_config"].update(ignored_layers=excluded))
+    tokens, model_class = torch.arange(20)[None], transformers.AutoModelForImageTextToText
+    expected = load(reference, model_class, dtype=torch.float32)(tokens).logits
+    for source in (fp8, reference):
+        command(capsys, "convert", source, source.with_suffix(".int8"), "--to", "w8a8")
+        model = load(source.with_suffix(".int8"), model_class, dtype=torch.float32)
+        assert distance(model(tokens).logits, expected) < 0.05
 
 
 TEXT = (

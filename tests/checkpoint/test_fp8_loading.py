@@ -87,10 +87,7 @@ def test_layers_offloaded_to_disk_are_dequantised_too(llama, tmp_path):
 
 
 def test_a_vision_language_model_with_its_scheme_in_text_config(tmp_path):
-    vision = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config.to_dict())
-    fp8, reference = save_model_twice(tmp_path, transformers.LlavaForConditionalGeneration(config).bfloat16())
+    fp8, reference = save_model_twice(tmp_path, tiny_model("llava"))
     edit_json(fp8 / "config.json", lambda c: c["text_config"].update(quantization_config=c.pop("quantization_config")))
     assert_same_weights(transformers.AutoModelForImageTextToText.from_pretrained(fp8), reference)
 

@@ -9,4 +9,10 @@ PATCHES: tuple[Patch, ...] = (
         "integrations.transformers_fp8:dequantise_on_load",
         "from_pretrained dequantises an FP8 checkpoint to bf16 on the host, and says how much memory that takes.",
     ),
+    Patch(
+        "transformers_int8_experts",
+        "transformers.integrations.compressed_tensors",
+        "integrations.transformers_int8_experts:dequantise_experts",
+        "transformers 5 dequantises the experts of a w8a8 checkpoint, instead of leaving them randomly initialised.",
+    ),
 )

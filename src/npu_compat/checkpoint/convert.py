@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from npu_compat.checkpoint import encode, shard
+from npu_compat.checkpoint import encode, shard, w8a8
 from npu_compat.checkpoint.destination import Destination, Finished, source_stamps
 from npu_compat.checkpoint.errors import Refused
 from npu_compat.checkpoint.plan import Plan, make_plan
@@ -37,6 +37,9 @@ def convert(source: Path, destination_path: Path, target: str) -> dict[str, Any]
 
     worst = max(destination.finished.values(), key=lambda finished: finished.worst_error)
     counts = Counter(step.encode for steps in plan.shards.values() for step in steps)
+    int8 = [
+        step.weight.tensor.name for steps in plan.shards.values() for step in steps if step.encode is encode.as_int8
+    ]
     return {
         "source": str(source),
         "destination": str(destination_path),
@@ -53,6 +56,7 @@ def convert(source: Path, destination_path: Path, target: str) -> dict[str, Any]
         "worst_tensor": worst.worst_tensor if worst.worst_error else None,
         "copied": plan.copied,
         "not_copied": plan.not_copied,
+        "notes": [w8a8.EXPERTS_NOTE] if w8a8.has_experts(int8) else [],
     }
 
 

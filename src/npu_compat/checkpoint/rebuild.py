@@ -13,9 +13,10 @@ import traceback
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from npu_compat.checkpoint import floats, fp8
+from npu_compat.checkpoint import floats, fp8, w8a8
 from npu_compat.checkpoint.errors import Problem, Refused
 from npu_compat.checkpoint.folder import CONFIG, Checkpoint
+from npu_compat.checkpoint.shard import Tensor
 
 
 class Rebuilt(NamedTuple):
@@ -56,6 +57,8 @@ def rebuild(checkpoint: Checkpoint, trust_remote_code: bool) -> Rebuilt:
         for key in summary[kind]
     ]
     notes = [f"{len(drafts)} tensors are for multi-token prediction, which {name} does not use"] if drafts else []
+    if _has_int8_experts(checkpoint):
+        notes.append(w8a8.EXPERTS_NOTE)
     return Rebuilt(summary, problems, notes)
 
 
@@ -72,17 +75,12 @@ def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[str, dict[st
     import transformers
 
     model_class, config = _class_and_config(checkpoint, trust_remote_code)
-    try:
-        weights = fp8.pair_with_scales(checkpoint.tensors, fp8.read_scheme(checkpoint.config))
-    except Refused:  # Another scheme, which is for transformers to understand.
-        weights = {name: fp8.Weight(tensor) for name, tensor in checkpoint.tensors.items()}
-    else:
+    dense = _dense_tensors(checkpoint)
+    if dense is not None:
         fp8.forget_quantisation(config)
     state = {
-        name: torch.empty(
-            tensor.shape, dtype=getattr(torch, floats.NAMES["BF16" if scale else tensor.dtype]), device="meta"
-        )
-        for name, (tensor, scale, _) in weights.items()
+        name: torch.empty(tensor.shape, dtype=getattr(torch, floats.NAMES[tensor.dtype]), device="meta")
+        for name, tensor in (dense or checkpoint.tensors).items()
     }
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -105,6 +103,28 @@ def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[str, dict[st
             raise
         found = vars(info)
     return model_class.__name__, found
+
+
+def _dense_tensors(checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    """The tensors as npu_compat dequantises them on loading. None for a scheme that is left to transformers."""
+    tensors = checkpoint.tensors
+    if _has_int8_experts(checkpoint):
+        scales = {f"{name}_scale" for name, tensor in tensors.items() if tensor.dtype == "I8"}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in scales}
+    else:
+        try:
+            weights = fp8.pair_with_scales(tensors, fp8.read_scheme(checkpoint.config))
+        except Refused:
+            return None
+        tensors = {name: weight.tensor for name, weight in weights.items()}
+    narrow = (*floats.FP8, "I8")
+    return {name: each._replace(dtype="BF16") if each.dtype in narrow else each for name, each in tensors.items()}
+
+
+def _has_int8_experts(checkpoint: Checkpoint) -> bool:
+    return w8a8.is_format_of(checkpoint.config) and w8a8.has_experts(
+        name for name, tensor in checkpoint.tensors.items() if tensor.dtype == "I8"
+    )
 
 
 def _class_and_config(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from npu_compat.checkpoint import floats, fp8
+from npu_compat.checkpoint import floats, fp8, w8a8
 from npu_compat.checkpoint.errors import Damaged, Problem, Refused
 from npu_compat.checkpoint.folder import Checkpoint, read_checkpoint
 from npu_compat.checkpoint.shard import Tensor
@@ -50,6 +50,12 @@ def verify(path: Path, load: bool = False, trust_remote_code: bool = False) -> d
 
 
 def _scale_problems(checkpoint: Checkpoint) -> list[Problem]:
+    if w8a8.is_format_of(checkpoint.config):
+        return [
+            tensor.problem(f"its scale, {name}_scale, is missing")
+            for name, tensor in checkpoint.tensors.items()
+            if tensor.dtype == "I8" and name.endswith(".weight") and f"{name}_scale" not in checkpoint.tensors
+        ]
     try:
         fp8.pair_with_scales(checkpoint.tensors, fp8.read_scheme(checkpoint.config))
     except Damaged as damage:

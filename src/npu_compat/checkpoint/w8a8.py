@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from npu_compat.checkpoint import floats
 from npu_compat.checkpoint.errors import Refused
-from npu_compat.checkpoint.fp8 import Scheme, Weight
+from npu_compat.checkpoint.fp8 import Scheme, Weight, quantization_configs
 
+EXPERTS_NOTE = "transformers 5 loads int8 experts only on an Ascend machine, after `import npu_compat`"
+
+_FORMAT = "int-quantized"
 _HEADS = "lm_head|embed_out|proj_out|output_projection|vocab_projector"
 _TOWERS = r"visual|vision_\w+|audio_\w+|\w*projector"
 # Embeddings, heads, norms and routers. mlp.gate routes; mlp.gate_proj does not.
@@ -55,6 +58,14 @@ def choose(weights: Mapping[str, Weight], scheme: Scheme | None, config: Mapping
     return chosen
 
 
+def is_format_of(config: Mapping[str, Any]) -> bool:
+    return any(isinstance(each, dict) and each.get("format") == _FORMAT for each in quantization_configs(config))
+
+
+def has_experts(int8_names: Iterable[str]) -> bool:
+    return any(re.search(r"\.experts\.\d+\.", name) for name in int8_names)
+
+
 def _exclusion_pattern(entries: Collection[str]) -> re.Pattern[str]:
     """Entries name a module or its parent, whole or by its end, and may be globs or "re:" patterns."""
     patterns = ["(?!)"]
@@ -82,7 +93,7 @@ def quantization_config(weights: Mapping[str, Weight], chosen: Collection[str]) 
     }
     return {
         "quant_method": "compressed-tensors",
-        "format": "int-quantized",
+        "format": _FORMAT,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "ignore": _ignore_list(weights, chosen),

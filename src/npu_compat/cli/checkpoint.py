@@ -123,6 +123,7 @@ def _convert(options: argparse.Namespace) -> int:
         ("worst relative error", f"{report['worst_relative_error']:.3g}{where}"),
         ("copied", ", ".join(report["copied"])),
         ("not copied", ", ".join(report["not_copied"])),
+        *(("note", note) for note in report["notes"]),
     ]
     output.print_table([row for row in rows if row[1]])
     print(f"\n{report['destination']} is {output.paint('complete', 'green')}")

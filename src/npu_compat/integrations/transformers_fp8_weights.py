@@ -13,16 +13,16 @@ from npu_compat.checkpoint import floats, fp8, shard
 from npu_compat.checkpoint.errors import Refused
 from npu_compat.core import routes
 
+_LAYOUT = ("dim", "ndim", "size", "stride", "numel", "element_size", "is_floating_point")
 _CODES = {name: code for code, name in floats.NAMES.items()}
 
 
 class LazyTensor:
     """As much of a tensor (4.57) and of a safetensors slice (5.x) as transformers' loaders use."""
 
-    def __init__(self, weight: fp8.Weight, dequantised: torch.dtype) -> None:
-        self._weight = weight
+    def __init__(self, weight: fp8.Weight, dequantised: torch.dtype, device: Any = "cpu") -> None:
+        self._weight, self._device = weight, device
         self.shape = torch.Size(weight.tensor.shape)
-        self.ndim = len(self.shape)
         self.dtype = dequantised if weight.scale else getattr(torch, floats.NAMES[weight.tensor.dtype])
 
     def read(self) -> torch.Tensor:
@@ -38,16 +38,16 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         part = self.read()[index]
-        return part if part.shape == self.shape else part.clone()  # A view would keep the whole alive.
+        return part.to(self._device, copy=part.shape != self.shape)  # A view would keep the whole alive.
 
-    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self.read().to(*args, **kwargs)
+    def to(self, device: Any) -> LazyTensor:
+        """Still lazy, so that under tensor parallelism only this rank's part reaches the card."""
+        return LazyTensor(self._weight, self.dtype, device)
 
-    def dim(self) -> int:
-        return self.ndim
-
-    def size(self, dim: int | None = None) -> torch.Size | int:
-        return self.shape if dim is None else self.shape[dim]
+    def __getattr__(self, name: str) -> Any:
+        if name not in _LAYOUT:
+            raise AttributeError(f"npu_compat's stand-in for an FP8 checkpoint's tensor has no {name!r}")
+        return getattr(torch.empty(self.shape, dtype=self.dtype, device="meta"), name)
 
     def get_shape(self) -> list[int]:
         return list(self.shape)
@@ -98,8 +98,8 @@ def supply(arguments: dict[str, Any], scheme: fp8.Scheme, name: str) -> None:
         }
     # With the files in hand, disk offloading would read the raw FP8 from them.
     arguments.update(state_dict=state, checkpoint_files=None)
-    if "sharded_metadata" in arguments:
-        arguments["sharded_metadata"] = None
+    if "sharded_metadata" in arguments:  # 4.x, where one nameless file stands for a state dict.
+        arguments.update(sharded_metadata=None, checkpoint_files=[""])
 
 
 def _announce(model: torch.nn.Module, name: str, dtype: torch.dtype, stored: int) -> None:
