@@ -15,7 +15,7 @@ import timeit
 
 LAYERS = {
     "bare": "pass",
-    "transfer_to_npu": "import warnings; warnings.showwarning = lambda *_: None; import torch_npu.contrib.transfer_to_npu",
+    "transfer_to_npu": "import warnings; warnings.showwarning = print; import torch_npu.contrib.transfer_to_npu",
     "npu_compat": "import npu_compat; os.environ['NPU_COMPAT'] = '1'; npu_compat.activate()",
 }
 # CARD is "npu" for bare torch_npu, and "cuda" for the layers.

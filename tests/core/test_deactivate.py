@@ -43,8 +43,9 @@ for _ in range(2):
     npu_compat.deactivate()
     after = attributes()
     changed = [key for key in before if after.get(key) is not before[key]]
-    ours = [key for key, value in after.items() if "/npu_compat/" in getattr(getattr(value, "__code__", 0), "co_filename", "")]
-    assert (changed, [key for key in ours if key not in before]) == ([], []), (changed, ours)
+    added = {key: getattr(value, "__code__", None) for key, value in after.items() if key not in before}
+    ours = [key for key, code in added.items() if "/npu_compat/" in getattr(code, "co_filename", "")]
+    assert changed == ours == [], (changed, ours)
     assert process() == process_before and dispatcher() == dispatcher_before
     assert not is_available() and not x.is_cuda and x.device.type == "npu" and zeros is torch.zeros
     assert x.device != torch.device("cuda:0") and "flash_attn" not in sys.modules

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -34,4 +37,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module.configure(command)
             command.set_defaults(run_subcommand=module.run)
     options = parser.parse_args(arguments)
-    return int(options.run_subcommand(options))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Logs and file names hold text that the locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = int(options.run_subcommand(options))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return 128 + signal.SIGPIPE
+    return status
