@@ -9,9 +9,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from npu_compat.emulator.errors import EmulatorError
+from npu_compat.emulator.guest.packages import CACHE_VARIABLE
 
 
 def folder(environment: Mapping[str, str]) -> Path:
+    if inherited := environment.get(CACHE_VARIABLE):  # A session inside a session.
+        return Path(inherited)
     base = environment.get("XDG_CACHE_HOME") or Path(environment.get("HOME") or Path.home(), ".cache")
     return Path(os.path.abspath(base), "npu-compat", "emulator")
 

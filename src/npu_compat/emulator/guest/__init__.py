@@ -44,7 +44,8 @@ class _AfterTorchNpu:
             self._asking = False
         if spec is not None and spec.origin is not None:
             # A loader that stands in front of another passes the look-up of this method on to it.
-            _install_after(spec.loader.get_code.__self__)  # type: ignore[union-attr]
+            method = getattr(spec.loader, "get_code", None)
+            _install_after(getattr(method, "__self__", spec.loader))
         return spec
 
 
