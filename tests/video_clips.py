@@ -1,6 +1,7 @@
 """Small clips of the kinds that people have. Each picture spells its own number, so a wrong frame cannot pass."""
 
 import functools
+import gc
 import itertools
 import struct
 import tempfile
@@ -256,4 +257,6 @@ def clip(name):
         write_sound(path, *SOUNDS[name])
     else:
         (OTHERS.get(name) or KINDS[name].make)(path)
+    if name in SOUNDS or "audio" in name or name == "broadcast.ts":
+        gc.collect()  # PyAV's sound encoder leaves garbage with threads, which would hang a fork that collected it.
     return str(path)

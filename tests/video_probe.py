@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import io
+import os
 import pickle
 import sys
 import types
@@ -179,6 +180,16 @@ def torchvision(path, module="npu_compat.standins.torchvision_readers"):
         backwards=lambda m: m.read_video(path, 2, 1),
         timestamps=lambda m: m.read_video_timestamps(path, "sec"),
     )
+
+
+def installed(subfolder):
+    """Where the test set-up put "decoders" (torchcodec, decord, torchvision 0.25) or "lerobot"."""
+    import pytest
+
+    folder = Path(os.environ.get("NPU_COMPAT_TEST_REAL_VIDEO", "/nonexistent"), subfolder)
+    if not folder.is_dir():
+        pytest.skip(f"NPU_COMPAT_TEST_REAL_VIDEO names no folder with {subfolder}/ in it: see docs/video.md")
+    return folder
 
 
 def answer(probe, *given):

@@ -21,4 +21,10 @@ PATCHES: tuple[Patch, ...] = (
         "standins.video_libraries:add_torchvision_readers",
         "`torchvision.io.VideoReader`, `read_video` and `set_video_backend` exist where torchvision has removed them.",
     ),
+    Patch(
+        "transformers-video",
+        "transformers.video_utils",
+        "standins.video_libraries:let_transformers_use_torchvision",
+        "transformers' `torchvision` video backend accepts those readers.",
+    ),
 )

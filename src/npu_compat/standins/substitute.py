@@ -43,12 +43,13 @@ def substitute(edits: Edits, library: Library) -> None:
     finder = _Chooser(library)
     sys.meta_path.insert(0, finder)
     edits.on_undo(finder.withdraw)
-    loaded = sys.modules.get(library.name)
-    if loaded is not None and finder.has_stand_in():
+    if library.name not in sys.modules:
+        take_modules(library.name)  # What a failed import left behind would be found before the stand-in's modules.
+    elif (loaded := sys.modules[library.name]) is not None and finder.has_stand_in():
         if getattr(loaded.__spec__, "origin", "") is None and hasattr(loaded, "__path__"):
             finder.displace()  # A bare folder of that name.
         elif (fault := library.fault_of(loaded)) is not None:
-            finder.give_up_on_real(fault)
+            finder.replace(loaded, fault)
 
 
 class _Chooser:
@@ -80,11 +81,7 @@ class _Chooser:
         if (spec := self._real_spec()) is not None:
             spec.loader = _Trial(spec.loader, self)  # type: ignore[assignment]
             return spec
-        if not self.has_stand_in():
-            return None
-        if name not in sys.modules:
-            take_modules(name)  # What a failed import left behind would shadow the stand-in's submodules.
-        return self._stand_in.find_spec(name, path)
+        return self._stand_in.find_spec(name, path) if self.has_stand_in() else None
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         for distribution in self._stand_in.find_distributions(context):
@@ -118,24 +115,28 @@ class _Chooser:
                 ) from error
             fault = _first_cause(error)
         if fault is not None and self.has_stand_in():
-            self.give_up_on_real(fault)
-            # The importer returns whatever is in sys.modules when the loader ends.
-            spec = self._stand_in.find_spec(library.name, None)
-            assert spec is not None and spec.loader is not None
-            sys.modules[library.name] = stand_in = importlib.util.module_from_spec(spec)
-            spec._initializing = True  # type: ignore[attr-defined]  # Other threads then wait for its end.
-            try:
-                spec.loader.exec_module(stand_in)
-            finally:
-                spec._initializing = False  # type: ignore[attr-defined]
+            self.replace(module, fault)
 
     def displace(self) -> None:
         self._displaced.update(take_modules(self._library.name))
 
-    def give_up_on_real(self, fault: str) -> None:
+    def replace(self, module: ModuleType, fault: str) -> None:
+        """Turn the real package into the stand-in. It stays the same object, which other threads may be waiting for."""
         name = self._library.name
         self._real_is_broken = True
-        take_modules(name)
+        for loaded in list(sys.modules):
+            if loaded.startswith(f"{name}."):
+                del sys.modules[loaded]
+        spec: Any = self._stand_in.find_spec(name, None)
+        fresh = vars(importlib.util.module_from_spec(spec))
+        spec._initializing = True  # Makes those threads wait.
+        try:
+            vars(module).update(fresh)
+            for stale in vars(module).keys() - fresh.keys():
+                delattr(module, stale)
+            spec.loader.exec_module(module)
+        finally:
+            spec._initializing = False
         routes.fallback("changed", name, f"the installed {name} cannot load ({fault}), so PyAV decodes in its place.")
 
     def withdraw(self) -> None:

@@ -18,6 +18,7 @@ import torch
 from npu_compat.video.cursor import Cursor, Decoded
 from npu_compat.video.forks import PerProcess
 from npu_compat.video.notices import warn
+from npu_compat.video.pixels import Converter
 from npu_compat.video.source import Address, Source, source_of
 from npu_compat.video.timeline import Timeline
 from npu_compat.video.track import Track, naming_errors
@@ -67,8 +68,8 @@ def _warning_of_damage(frames: Iterator[Decoded], name: str) -> Iterator[_Timed]
         yield found.pts, found.frame
 
 
-def _array(frame: Any) -> Any:
-    return frame.to_ndarray(format="rgb24") if isinstance(frame, av.VideoFrame) else frame.to_ndarray()
+def _array(frame: Any, converter: Converter) -> Any:
+    return converter.convert_as_pyav_does(frame) if isinstance(frame, av.VideoFrame) else frame.to_ndarray()
 
 
 @contextlib.contextmanager
@@ -117,32 +118,32 @@ class VideoReader:
 
     def _restart(self) -> None:
         self._taken = 0
-        self._state: PerProcess[tuple[Track, Iterator[_Timed]]] = PerProcess()
+        self._state: PerProcess[tuple[Track, Iterator[_Timed], Converter]] = PerProcess()
 
-    def _open(self) -> tuple[Track, Iterator[_Timed]]:
+    def _open(self) -> tuple[Track, Iterator[_Timed], Converter]:
         if self._number >= len(self._candidates):
             raise IndexError(f"{self._source.name} has no {self._kind} stream {self._number}")
         track = Track(self._source, self._kind, self._candidates[self._number], self._threads)
         pts = None if self._sought is None else round(self._sought / track.stream.time_base)
-        return track, itertools.islice(_play(track, pts), self._taken, None)
+        return track, itertools.islice(_play(track, pts), self._taken, None), Converter()
 
     @property
     def container(self) -> Any:
-        with self._state.use(self._open) as (track, _):
+        with self._state.use(self._open) as (track, _, _):
             return track.container
 
     def __iter__(self) -> VideoReader:
         return self
 
     def __next__(self) -> dict[str, Any]:
-        with _as_pyav_errors(), self._state.use(self._open) as (track, frames):
+        with _as_pyav_errors(), self._state.use(self._open) as (track, frames, converter):
             try:
                 found = next(frames, None)
             except av.FFmpegError as error:
                 raise type(error)(error.errno, error.strerror, self._source.name) from None
             if found is not None:
                 self._taken += 1
-                data = torch.from_numpy(np.array(_array(found[1])))
+                data = torch.from_numpy(np.array(_array(found[1], converter)))
                 return {"data": data.movedim(-1, 0), "pts": float(found[0] * track.stream.time_base)}
         raise StopIteration
 
@@ -176,6 +177,7 @@ def _collect(track: Track, start: Any, end: Any, pts_unit: str, into: list[_Time
         per_second = 1 / track.stream.time_base
         start, end = math.floor(start * per_second), end if end == math.inf else math.ceil(end * per_second)
     playing: list[_Timed] = []
+    converter = Converter()
     with naming_errors(track.source):
         # A few ticks early, as torchvision goes: the decoder's first frame of sound is not the same as a later one.
         for pts, frame in _play(track, max(int(start) - 6, 0)):
@@ -183,12 +185,12 @@ def _collect(track: Track, start: Any, end: Any, pts_unit: str, into: list[_Time
                 playing = [(pts, frame)] if start > 0 else []
                 continue
             if playing and pts > start:
-                into.append((playing[0][0], _array(playing[0][1])))
+                into.append((playing[0][0], _array(playing[0][1], converter)))
             playing = []
             if pts > end:
                 break
-            into.append((pts, _array(frame)))
-    into += [(pts, _array(frame)) for pts, frame in playing]
+            into.append((pts, _array(frame, converter)))
+    into += [(pts, _array(frame, converter)) for pts, frame in playing]
     return start, end
 
 

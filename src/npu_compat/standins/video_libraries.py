@@ -55,6 +55,17 @@ def add_torchvision_readers(edits: Edits) -> None:
         edits.set_item(sys.modules, video.__name__, video)
 
 
+def let_transformers_use_torchvision(edits: Edits) -> None:
+    video_utils = sys.modules["transformers.video_utils"]
+    if not hasattr(video_utils, "is_torchvision_video_decoding_available"):
+        raise Skip("this transformers does not judge torchvision's readers by its version")
+
+    def has_reader() -> bool:
+        return hasattr(getattr(video_utils, "torchvision_io", None), "read_video")
+
+    edits.wrap(video_utils, "is_torchvision_video_decoding_available", lambda asked: lambda: asked() or has_reader())
+
+
 def _add_lazily(edits: Edits, module: ModuleType, names: list[str]) -> None:
     """Most users of torchvision read no video, and should not have to load FFmpeg."""
     earlier = vars(module).get("__getattr__")

@@ -10,3 +10,6 @@ except ImportError as error:
 # Without it, phone clips would come out on their side.
 if not hasattr(av.VideoFrame, "rotation"):
     raise ImportError(f"npu_compat needs a newer PyAV than {av.__version__} to decode video: {_REMEDY}")
+
+# FFmpeg 4 shipped libavcodec 58, and each release since has added one.
+FFMPEG_MAJOR_VERSION = av.library_versions["libavcodec"][0] - 54

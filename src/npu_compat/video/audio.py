@@ -9,7 +9,7 @@ from typing import Any
 import av
 import numpy as np
 
-from npu_compat.video.forks import PerProcess
+from npu_compat.video.forks import PerProcess, free_graph
 from npu_compat.video.source import Source
 from npu_compat.video.track import Track, naming_errors
 
@@ -85,8 +85,11 @@ class Audio:
                 first = head.pts if first is None else first
                 layout = head.layout if head.layout.nb_channels == self.channels else layout_of(self.channels)
                 resampler = av.AudioResampler("flt", layout, self.rate)
-                for frame in itertools.chain([head], run, [None]):
-                    parts += [out.to_ndarray().reshape(-1, self.channels).T for out in resampler.resample(frame)]
+                try:
+                    for frame in itertools.chain([head], run, [None]):
+                        parts += [out.to_ndarray().reshape(-1, self.channels).T for out in resampler.resample(frame)]
+                finally:
+                    free_graph(resampler)
         if first is None:
             raise RuntimeError(
                 f"No audio frames were decoded from {self.source.name} between {start_seconds} s and "

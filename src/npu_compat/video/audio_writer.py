@@ -9,6 +9,7 @@ import av
 import numpy as np
 
 from npu_compat.video.audio import layout_of
+from npu_compat.video.forks import free_graph
 from npu_compat.video.source import reason
 
 _BEST_FIRST = ("fltp", "flt", "dblp", "dbl", "s64p", "s64", "s32p", "s32", "s16p", "s16", "u8p", "u8")
@@ -41,6 +42,7 @@ def write_audio(
                 frame.sample_rate, frame.pts = rate, 0
                 container.mux(stream.encode(frame))
             container.mux(stream.encode())
+            free_graph(stream.codec_context)
         if isinstance(target, str):
             with open(target, "wb") as file:
                 file.write(encoded.getbuffer())

@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+import av
+
 _State = TypeVar("_State")
+
+
+def free_graph(owner: Any) -> None:
+    """Let a filter graph that is finished with go at once, or the one inside a resampler or an encoder.
+
+    In PyAV 18 it is in a cycle with its filters. Its buffers and threads would wait for the garbage collector, and a
+    collection in a fork would hang on those threads.
+    """
+    for part in gc.get_referents(owner):
+        if isinstance(part, av.AudioResampler | av.filter.Graph):
+            free_graph(part)
+        elif isinstance(owner, av.filter.Graph) and isinstance(part, list | dict):
+            part.clear()
 
 
 class OwnsThreads:

@@ -1,6 +1,6 @@
 """Turns decoded frames into RGB arrays.
 
-A filter graph does it, as in the real libraries. PyAV's own conversion places chroma differently, which moves 10-bit
+A filter graph does it, as in torchcodec and decord. PyAV's own conversion places chroma differently, which moves 10-bit
 pixels by up to 100 levels, and its older versions ignore the stream's colour matrix.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import av
 
-from npu_compat.video.forks import OwnsThreads
+from npu_compat.video.forks import OwnsThreads, free_graph
 
 Filter = tuple[str, str]  # An FFmpeg filter's name and arguments.
 
@@ -41,6 +41,14 @@ class Converter(OwnsThreads):
     def __init__(self) -> None:
         super().__init__()
         self._made_for: tuple[Any, ...] | None = None
+        self._graph: Any = None
+        self._reformatter = av.video.reformatter.VideoReformatter()
+
+    def release(self) -> None:
+        free_graph(self._graph)
+
+    def convert_as_pyav_does(self, frame: Any) -> Any:
+        return self._reformatter.reformat(frame, format="rgb24").to_ndarray()
 
     def convert(self, frame: Any, recipe: Recipe) -> Any:
         """A height x width x 3 view. It may share memory with the decoder, so the caller copies it."""
@@ -59,6 +67,7 @@ class Converter(OwnsThreads):
         return self._last.pull().to_ndarray()
 
     def _build(self, width: int, height: int, pixel_format: str, matrix: int, levels: int, recipe: Recipe) -> None:
+        self.release()
         self._graph = graph = av.filter.Graph()
         if hasattr(graph, "threads"):
             graph.threads = 1

@@ -82,7 +82,7 @@ class VideoReader:
         return header.seconds(np.stack([starts, starts + self._timeline.durations[indices]], -1)).astype(np.float32)
 
     def get_key_indices(self) -> list[int]:
-        return self._timeline.key_indices()
+        return sorted({0, *self._timeline.key_indices()})
 
     def get_avg_fps(self) -> float:
         picture = self._video.picture
@@ -93,7 +93,7 @@ class VideoReader:
         previous = self._position
         self.seek_accurate(pos)
         if pos != previous:
-            keys = sorted({0, *self.get_key_indices()})
+            keys = self.get_key_indices()
             onward = pos > previous and pos <= keys[-1]
             self._position = keys[bisect.bisect_left(keys, pos) if onward else bisect.bisect_right(keys, pos) - 1]
 
