@@ -13,7 +13,7 @@ from npu_compat.cli import main
 from npu_compat.diagnosis.errors import log_text
 from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
 from npu_compat.diagnosis.errors.search import find_in_blocks, find_in_text
-from support import cli
+from support import cli, laptop_environment
 
 MESSAGES = {
     "cann-not-loaded": "ImportError: libhccl.so: cannot open shared object file: No such file or directory",
@@ -218,3 +218,13 @@ def test_standard_input_is_read_and_a_pipe_gets_no_colour():
 
 def test_a_line_cut_inside_a_character_keeps_its_encoding():
     assert log_text.readable("错误信息".encode()[:-1]) == "错误信"
+
+
+def test_our_own_explanations_in_a_log_are_not_errors():
+    assert find_in_text("\n".join(f"npu_compat: cause: {error.cause} {error.remedy}" for error in KNOWN_ERRORS)) == []
+
+
+def test_a_chinese_line_is_printed_in_an_ascii_locale(tmp_path):
+    (tmp_path / "run.log").write_text(FAILED_RUN, encoding="gbk")
+    done = cli("explain", tmp_path / "run.log", env=laptop_environment(PYTHONIOENCODING="ascii"), status=1)
+    assert "out of memory" in done.stdout and not done.stderr

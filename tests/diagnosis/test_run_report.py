@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from npu_compat.core import routes
+from npu_compat.core.edits import Edits
 from npu_compat.diagnosis.report.files import variables_for_run
 from support import card_environment, python, run, torchrun
 
@@ -179,3 +181,29 @@ def test_ranks_report_their_routes_and_torch_npus_own_fallbacks(folder):
         (fallback,) = report["fallbacks"]
         assert (fallback["kind"], fallback["what"]) == ("cpu", "aten::special_airy_ai.out")
         assert [(place["line"], place["count"]) for place in fallback["places"]] == [(WORK_LINE + 7, 2 + rank)]
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int32"])
+def test_counting_torch_npus_fallbacks_changes_no_result(shape, dtype):
+    import torch
+
+    from npu_compat.diagnosis.report.operators import count_cpu_fallbacks
+
+    def results():
+        x = torch.full(shape, 2, dtype=getattr(torch, dtype)).to("cuda")
+        special = torch.special
+        return [torch.copysign(x, -1e-30), special.xlog1py(0.1, x), special.zeta(x.float(), 3), x.float().lgamma_()]
+
+    expected, edits = results(), Edits()
+    try:
+        count_cpu_fallbacks(edits)
+        with pytest.warns(routes.FallbackWarning, match="runs it on the CPU"):
+            actual = results()
+    finally:
+        edits.undo()
+    torch.testing.assert_close([each.cpu() for each in actual], [each.cpu() for each in expected], rtol=0, atol=0)
+    counted = counts(routes.snapshot())
+    assert counted["aten::special_zeta.out"] == 1
+    results()
+    assert counts(routes.snapshot()) == counted

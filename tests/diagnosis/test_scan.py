@@ -1,5 +1,7 @@
+import importlib
 import json
 import os
+import pkgutil
 import textwrap
 
 import pytest
@@ -219,3 +221,12 @@ def test_the_command_runs_nothing_and_its_status_tells_whether_there_is_work(sca
     assert not (tmp_path / "ran").exists()
     (tmp_path / "notes.md").touch()
     assert main(["scan", str(tmp_path / "absent")]) == main(["scan", str(tmp_path / "notes.md")]) == 2
+
+
+def test_no_name_that_the_flash_attn_stand_in_has_is_listed(scanned):
+    import flash_attn
+
+    modules = ["flash_attn", *(module.name for module in pkgutil.walk_packages(flash_attn.__path__, "flash_attn."))]
+    imports = [f"from {module} import {name}" for module in modules for name in dir(importlib.import_module(module))]
+    public = [line for line in imports if " _" not in line]
+    assert len(public) > 50 and scanned({"a.py": "\n".join(public)}).findings == []

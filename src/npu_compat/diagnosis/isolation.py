@@ -1,4 +1,4 @@
-"""Runs a module in a process of its own, and keeps what it said before it failed, hung or crashed."""
+"""Runs a module's main() in a process of its own, and keeps what it said before it failed, hung or crashed."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ from typing import Any
 POLL_SECONDS = 0.03
 _OUTPUT_KEPT = 1 << 16
 _PR_SET_PDEATHSIG = 1
+# Not -m, which would import a deepspeed.py from the current folder even where the parent would not.
+_START = (
+    "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
+    "import importlib; importlib.import_module(sys.argv.pop(1)).main()"
+)
 
 Message = dict[str, Any]
 
@@ -31,7 +36,7 @@ class Child:
         self._read_up_to = 0
         self.last_heard = time.monotonic()
         self._process = subprocess.Popen(
-            [sys.executable, "-m", module, str(self._messages.fileno()), *arguments],
+            [sys.executable, "-c", _START, sys.path[0], module, str(self._messages.fileno()), *arguments],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=self._output,

@@ -83,7 +83,3 @@ def main() -> None:
             torch.distributed.barrier()  # So that a death is laid to the right check.
     if job["store"]:
         torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

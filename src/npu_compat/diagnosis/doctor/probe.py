@@ -91,7 +91,3 @@ def main() -> None:
     except BaseException as error:  # Some packages call sys.exit() as they are imported.
         send({"error": isolation.described(error)})
     send({"done": True})
-
-
-if __name__ == "__main__":
-    main()

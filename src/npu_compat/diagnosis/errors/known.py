@@ -270,7 +270,8 @@ _OPERATORS = (
         "operator-refused",
         "An operator refused a dtype, a shape or another argument (161002).",
         "The line marked EZ1001 says which. Cast that input, or run the operator on the CPU.",
-        codes=(161002,),
+        ("EZ1001",),
+        (161002,),
         kind="symptom",
     ),
     KnownError(

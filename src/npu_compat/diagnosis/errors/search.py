@@ -11,18 +11,18 @@ from npu_compat.diagnosis.errors.known import KNOWN_ERRORS, KnownError
 from npu_compat.diagnosis.errors.log_text import readable
 
 _REACH = 2000  # How much of a line is read on either side of a fragment.
-_FEW_SHAPES_BYTES = 50_000
 _MOST_DETAILS = 5
 _MOST_RANKS = 4096
 _KIND_ORDER = ("cause", "symptom", "warning")
 
 _COLOUR = re.compile(rb"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ufeff]+")
+_OUR_OWN_WORDS = re.compile(rb"npu_compat: (cause|remedy): ")
 _LINE_END = re.compile(rb"[\r\n]")
-_RANK = re.compile(rb"\[(?:rank|default) ?(\d{1,6})\]|RankID:(\d{1,6})\b|^ *(\d{1,6}): |^\[\d+,(\d{1,6})\]<std")
+_RANK = re.compile(rb"\[(?:[Rr]ank|default) ?(\d{1,6})\]|RankID:(\d{1,6})\b|^ *(\d{1,6}): |^\[\d+,(\d{1,6})\]<std")
 # A bare number is as likely a step, a pid or the end of a loss, so the words before it must call it a code.
 _CODE = re.compile(
-    rb"(?:[Cc]ode(?: is)?|\bret|\bret[Vv]al|runtime result|[Ee]rror|ERROR|failed(?: with)?|status)"
+    rb"(?:code(?: is)?|Code|ret(?<!\wret)(?:[Vv]al)?|runtime result|error|Error|ERROR|failed(?: with)?|status)"
     rb"[ :=\[(]{1,4}(\d{6})(?!\w|\.\d)"
 )
 _DIGITS_ALIKE = bytes.maketrans(b"123456789\r", b"000000000\n")
@@ -87,13 +87,7 @@ def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]
     """The piece without colour, and where each error shows in it, by a fragment (True) or by a code."""
     # With their digits made alike, a log's lines fall into a few shapes. Only those are searched for everything.
     shapes = _COLOUR.sub(b"", b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
-    # Where few lines are alike, few words still are.
-    words = b" ".join(set(shapes.split())) if len(shapes) > _FEW_SHAPES_BYTES else shapes
-    candidates = [
-        (fragment, error)
-        for fragment, shape, error in _FRAGMENTS
-        if all(word in words for word in shape.split()) and shape in shapes
-    ]
+    candidates = [(fragment, error) for fragment, shape, error in _FRAGMENTS if shape in shapes]
     has_code = b"000000" in shapes and _CODE.search(shapes)
     if not candidates and not has_code:
         return piece, []
@@ -152,6 +146,8 @@ class _Search:
     def _note(self, piece: bytes, at: int, error: KnownError, by_fragment: bool) -> None:
         start, end = _line_around(piece, at)
         line = piece[start:end]
+        if _OUR_OWN_WORDS.search(line):
+            return
         if by_fragment and error.only_if and not re.search(error.only_if.encode(), line):
             return
         finding = self._found.get(error.name)

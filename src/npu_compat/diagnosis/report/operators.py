@@ -32,12 +32,33 @@ def _operators_without_a_kernel() -> list[str]:
     ]
 
 
+def _as_tensor(number: complex, beside: torch.Tensor) -> torch.Tensor:
+    """One that leads to the same result dtype as the number does, with as many of its digits as that allows."""
+    dtype = torch.result_type(beside, number)
+    widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    exact = torch.tensor(number, dtype=widest, device="cpu")
+    return exact if torch.result_type(beside, exact) == dtype else exact.to(dtype)
+
+
+def _with_tensors(schema: Any, args: tuple[Any, ...]) -> list[Any]:
+    """In copysign(x, -1.0) the number reaches a Python kernel as it is, but the next kernel wants a tensor."""
+    beside = next((value for value in args if isinstance(value, torch.Tensor)), None)
+    return [
+        _as_tensor(value, beside)
+        if beside is not None and isinstance(value, int | float | complex) and str(parameter.type) == "Tensor"
+        else value
+        for value, parameter in zip(args, schema.arguments, strict=False)
+    ]
+
+
 def _counted(name: str) -> Callable[..., Any]:
+    base, _, overload = name.partition(".")
+    schema = torch._C._get_schema(base, overload)
     fallback = torch.library.get_kernel(name, _NPU)
     why = f"the NPU has no kernel for {name}, so torch_npu runs it on the CPU."
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = fallback.call_boxed(keys, *args, **kwargs)
+        result = fallback.call_boxed(keys, *_with_tensors(schema, args), **kwargs)
         routes.fallback("cpu", name, why)
         return result
 

@@ -22,8 +22,10 @@ _INTERVAL_SECONDS = 0.5
 
 
 def _has_started_a_card() -> bool:
-    is_initialized = getattr(sys.modules.get("torch_npu.npu"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())
+    try:
+        return bool(sys.modules["torch_npu.npu"].is_initialized())
+    except Exception:  # It is not imported, or another thread is part-way through that.
+        return False
 
 
 class Recorder:
