@@ -104,7 +104,7 @@ def test_graphs_are_torch_npus():
 
 def test_nvtx_ranges_nest():
     assert torch.cuda.nvtx.range_push("outer") == 0
-    with torch.cuda.nvtx.range("step {}", 1):
+    with torch.cuda.nvtx.range("step {}", 1), torch.autograd.profiler.emit_nvtx():
         assert (torch.cuda.nvtx.range_push("inner"), torch.cuda.nvtx.range_pop()) == (2, 2)
         torch.cuda.nvtx.mark("here")
     assert (torch.cuda.nvtx.range_pop(), torch.cuda.nvtx.range_pop()) == (0, -1)

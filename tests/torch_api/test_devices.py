@@ -231,6 +231,42 @@ class TestTorchIsIntact:
         assert isinstance(pad, torch.jit.ScriptFunction)
         assert pad(torch.full((1,), 2.0, device="cuda")).tolist() == [2, 0, 1]
 
+    @pytest.mark.filterwarnings("ignore:.*jit")
+    def test_torchscript_that_names_cuda(self, tmp_path):
+        one = torch.ones(1)
+
+        @torch.jit.script
+        def add(x: torch.Tensor):
+            second = torch.ones(1, device=torch.device("cuda", 1)).to("cuda:0")
+            return x.cuda() + torch.ones(1, device="cuda") + second, "cuda"
+
+        class Moves(nn.Module):
+            def forward(self, x):
+                return x.to("cuda") if x.sum() > 0 else x
+
+        total, word = add(one)
+        on_card(total, torch.jit.script(nn.Sequential(Moves()))(one))
+        assert (total.item(), word) == (3, "cuda")
+        # What a GPU machine writes: the layer is not in the way of this compiler.
+        from_gpu = torch.jit.script(nn.Identity())
+        from_gpu.define("def move(self, x):\n  return x.to(torch.device('cuda:1'))\n")
+        torch.jit.save(from_gpu, tmp_path / "model.pt")
+        assert torch.jit.load(tmp_path / "model.pt").move(one).get_device() == 1
+
+    def test_a_subclass_recognises_the_function(self):
+        class Watching(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                return (
+                    "mine"
+                    if function is torch.zeros_like
+                    else super().__torch_function__(function, types, args, kwargs)
+                )
+
+        x = torch.ones(1).as_subclass(Watching)
+        assert torch.zeros_like(x) == "mine" and type(torch.ones_like(x, device="cuda")) is Watching
+        on_card(torch.ones_like(x, device="cuda"))
+
     def test_fx(self):
         traced = torch.fx.symbolic_trace(lambda x: x.to("cuda") + torch.ones_like(x, device="cuda"))
         on_card(traced(torch.ones(1)))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import npu_compat
 from npu_compat.core.routes import FallbackWarning
-from support import on_card
+from support import on_card, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:npu_compat")
 
@@ -101,6 +101,18 @@ def test_casts_keep_every_digit():
     assert [(cast.dtype, cast.item()) for cast in casts] == [(torch.double, 2**40 + 1)] * 5
     assert torch.nn.Linear(1, 1).cuda().double().weight.dtype == torch.double
     assert torch.nn.Linear(1, 1).cuda().to(torch.double).weight.dtype == torch.double
+
+
+def test_matrix_products_are_untouched_until_float64_reaches_a_card():
+    python("""
+        import npu_compat, torch
+        before = torch._C._dispatch_dump("aten::mm")
+        torch.ones(2, 2, dtype=torch.double), torch.ones((), device="cuda").double(), torch.ones(2, device="cuda")
+        assert torch._C._dispatch_dump("aten::mm") == before
+        torch.set_default_dtype(torch.double)
+        with torch.device("cuda"):
+            assert torch.mm(torch.eye(2), torch.eye(2)).is_cuda
+    """)
 
 
 def test_one_notice_and_a_count_by_line():

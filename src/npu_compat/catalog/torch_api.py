@@ -94,6 +94,12 @@ PATCHES: tuple[Patch, ...] = (
         "Code that is really compiled has no graph break at our wrappers, and gets the same answers about its device.",
     ),
     Patch(
+        "torchscript",
+        "torch",
+        "patches.torchscript:apply",
+        "A CUDA device that is written into scripted code, or into a model traced on a GPU, means the NPU.",
+    ),
+    Patch(
         "profiler",
         "torch",
         "patches.profiler:apply",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -17,10 +17,11 @@ _WITHOUT_SCHEMA = {"asarray", "new", "new_tensor"}
 
 
 def apply(edits: Edits) -> None:
+    like = _known_to_later_subclasses(frozenset(_subclasses(torch.Tensor)))
     for name in sorted(torch_private.operators_with_a_device_keyword() | _WITHOUT_SCHEMA):
         module, short = (torch.fft, name.removeprefix("fft_")) if name.startswith("fft_") else (torch, name)
         if isinstance(vars(module).get(short), BuiltinFunctionType):
-            torch_private.wrap_builtin(edits, module, short, _factory)
+            torch_private.wrap_builtin(edits, module, short, like if name.endswith("_like") else _factory)
         if name.startswith("new") and hasattr(torch.Tensor, name):
             torch_private.wrap_tensor_method(edits, name, _factory)
 
@@ -30,18 +31,44 @@ def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
 
     # Every tensor that a program makes passes here, so the usual cases make no further call.
     def factory(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs:
-            return original(*args)
-        device = kwargs.get("device")
-        if type(device) is str:
-            kwargs["device"] = npu_of(device, device)
-        elif type(device) is Device:
-            kwargs["device"] = npu_of(device_code(device), device)
-        elif device is not None:
-            kwargs["device"] = to_npu(device)
+        if kwargs:
+            device = kwargs.get("device")
+            if type(device) is str:
+                kwargs["device"] = npu_of(device, device)
+            elif type(device) is Device:
+                kwargs["device"] = npu_of(device_code(device), device)
+            elif device is not None:
+                kwargs["device"] = to_npu(device)
         made = channels_last.call(original, args, kwargs) if "memory_format" in kwargs else original(*args, **kwargs)
         if type(made) is tensor_type and made.dtype is float64:
             wide_dtypes.notice(made)
         return made
 
     return factory
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    for subclass in type.__subclasses__(cls):
+        yield from _subclasses(subclass)
+
+
+def _known_to_later_subclasses(earlier: frozenset[type]) -> Callable[[Any], Callable[..., Any]]:
+    """``__torch_function__`` tables hold what `torch.zeros_like` was when they were built, so hand them just that."""
+
+    def wrapper_of(original: Callable[..., Any]) -> Callable[..., Any]:
+        factory = _factory(original)
+
+        def like(*args: Any, **kwargs: Any) -> Any:
+            if args and type(args[0]) not in earlier and _is_a_users_subclass(args[0]):
+                return torch.overrides.handle_torch_function(like, args[:1], *args, **kwargs)
+            return factory(*args, **kwargs)
+
+        return like
+
+    return wrapper_of
+
+
+def _is_a_users_subclass(value: object) -> bool:
+    is_outside_torch = isinstance(value, torch.Tensor) and not type(value).__module__.startswith("torch.")
+    return is_outside_torch and torch.overrides.has_torch_function_unary(value)

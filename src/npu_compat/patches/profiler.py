@@ -108,6 +108,12 @@ def apply(edits: Edits) -> None:
     for name in vars(_Recording):
         if not name.startswith("_") and hasattr(base, name):
             edits.wrap(base, name, _served_by_the_recording)
+    for name in ("__enter__", "__exit__"):  # It labels operators for Nsight, which cannot be listening.
+        edits.wrap(torch.autograd.profiler.emit_nvtx, name, _doing_nothing)
+
+
+def _doing_nothing(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *exception: None
 
 
 def _init(original: Callable[..., None]) -> Callable[..., None]:
