@@ -15,7 +15,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-RAY_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_IMPORT_WARNING": "1", "GLOO_SOCKET_IFNAME": "lo"}
+RAY_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray looks for the machine's outside address.
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
 _SET_INTERFACE_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41

@@ -82,6 +82,18 @@ PATCHES: tuple[Patch, ...] = (
         "A transformers 4 that was imported before the layer does not go on to load TensorFlow.",
     ),
     Patch(
+        "npu_grad_scaler",
+        "torch_npu",
+        "integrations.hugging_face:scale_fused_optimizers",
+        "accelerate's and Trainer's fp16 works with fused optimizers, which torch_npu's own `GradScaler` fails on.",
+    ),
+    Patch(
+        "diffusers_device_map",
+        "diffusers.pipelines.pipeline_utils",
+        "integrations.hugging_face:accept_cuda_device_map",
+        'A diffusers pipeline takes `device_map="cuda"`.',
+    ),
+    Patch(
         "ray_resources",
         "ray",
         "integrations.ray_resources:translate",

@@ -147,7 +147,8 @@ def _report_gpus(edits: Edits) -> None:
     edits.wrap(state.GlobalState, "placement_group_table", _reporting(_groups_with_gpu))
     edits.wrap(RuntimeContext, "get_assigned_resources", _reporting(with_gpu))
     edits.wrap(RuntimeContext, "get_accelerator_ids", identifying)
-    edits.wrap(worker, "get_gpu_ids", _reporting(lambda ids: ids or _assigned_ids("NPU")))
+    for module in (worker, sys.modules["ray"]):  # The second has a wrapper of Ray's own around the first's original.
+        edits.wrap(module, "get_gpu_ids", _reporting(lambda ids: ids or _assigned_ids("NPU")))
     group = sys.modules["ray.util.placement_group"].PlacementGroup
     bundle_specs = group.bundle_specs.fget
     edits.set(group, "bundle_specs", property(lambda self: [with_gpu(bundle) for bundle in bundle_specs(self)]))

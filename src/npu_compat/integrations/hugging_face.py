@@ -1,0 +1,42 @@
+"""Where accelerate's and diffusers' own Ascend paths fail a script that works on CUDA."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from npu_compat.core.edits import Edits
+from npu_compat.core.table import Skip
+
+
+def scale_fused_optimizers(edits: Edits) -> None:
+    """accelerate picks torch_npu's GradScaler, which hands fused optimizers an argument that torch has removed.
+
+    Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first step.
+    """
+    from torch_npu.npu.amp import GradScaler
+
+    def unscaling_first(original: Any) -> Callable[..., Any]:
+        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            scales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
+            if not scales_itself or "grad_scaler" in inspect.signature(optimizer.step).parameters:
+                return original(scaler, optimizer, *args, **kwargs)
+            optimizer._step_supports_amp_scaling = False
+            try:
+                return original(scaler, optimizer, *args, **kwargs)
+            finally:
+                optimizer._step_supports_amp_scaling = scales_itself
+
+        return step
+
+    edits.wrap(GradScaler, "step", unscaling_first)
+
+
+def accept_cuda_device_map(edits: Edits) -> None:
+    from diffusers.pipelines import pipeline_utils
+
+    strategies = getattr(pipeline_utils, "SUPPORTED_DEVICE_MAP", [])
+    if "npu" not in strategies:
+        raise Skip("this diffusers takes no device as a pipeline's device_map")
+    edits.set(pipeline_utils, "SUPPORTED_DEVICE_MAP", [*strategies, "cuda"])
