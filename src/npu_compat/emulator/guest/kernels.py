@@ -61,24 +61,22 @@ def aten_kernel(op: internals.Operator) -> Kernel:
     def run(*args: Any, **kwargs: Any) -> Any:
         _calls[name] += 1
         with internals.no_torch_function(), internals.kernels_only():
-            operands = Operands()
-            host_args = [operands.to_host(value) for value in args]
-            host_kwargs = {key: operands.to_host(value) for key, value in kwargs.items()}
+            operands = Operands(args, kwargs)
             device = operands.device(name, may_mix)
             operands.check_dtypes(name)
             if reads_card and reads_card(args, kwargs):
                 _calls["host_sync"] += 1
             for out in outs:
-                host_kwargs[out] = _scratch(host_kwargs[out])
+                operands.kwargs[out] = _scratch(operands.kwargs[out])
             if is_random:
                 with randomness.drawing(device, operands.generator):
-                    result = compute(*host_args, **host_kwargs)
+                    result = compute(*operands.args, **operands.kwargs)
             else:
-                result = compute(*host_args, **host_kwargs)
+                result = compute(*operands.args, **operands.kwargs)
             if not outs:
                 return args[0] if returns_self else _results(name, result, device)
             for out in outs:
-                _write_back(kwargs[out], host_kwargs[out])
+                _write_back(kwargs[out], operands.kwargs[out])
             if not schema.returns:
                 return None
             return kwargs[outs[0]] if len(outs) == 1 else tuple(kwargs[out] for out in outs)
@@ -115,9 +113,7 @@ def host_autograd_kernel(op: internals.Operator) -> Kernel:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         _calls[name] += 1
-        operands = Operands(lambda tensor: Move.apply(tensor, CPU))
-        host_args = [operands.to_host(value) for value in args]
-        host_kwargs = {key: operands.to_host(value) for key, value in kwargs.items()}
+        operands = Operands(args, kwargs, lambda tensor: Move.apply(tensor, CPU))
         device = operands.device(name, name.startswith(_TAKE_HOST_TENSORS))
         operands.check_dtypes(name)
         if reads_card and reads_card(args, kwargs):
@@ -125,9 +121,9 @@ def host_autograd_kernel(op: internals.Operator) -> Kernel:
         with internals.no_autocast():
             if torch.Tag.nondeterministic_seeded in op.tags:
                 with randomness.drawing(device, None):
-                    result = op(*host_args, **host_kwargs)
+                    result = op(*operands.args, **operands.kwargs)
             else:
-                result = op(*host_args, **host_kwargs)
+                result = op(*operands.args, **operands.kwargs)
         if isinstance(result, Tensor):
             return Move.apply(result, device)
         return tuple(Move.apply(part, device) for part in result)
@@ -142,11 +138,9 @@ def fused_kernel(op: internals.Operator, function: Kernel) -> Kernel:
     def run(*args: Any, **kwargs: Any) -> Any:
         _calls[name] += 1
         with internals.no_torch_function(), internals.kernels_only():
-            operands = Operands()
-            host_args = [operands.to_host(value) for value in args]
-            host_kwargs = {key: operands.to_host(value) for key, value in kwargs.items()}
+            operands = Operands(args, kwargs)
             device = operands.device(name)
-            return results_to(function(*host_args, **host_kwargs), device)
+            return results_to(function(*operands.args, **operands.kwargs), device)
 
     return run
 
@@ -160,15 +154,12 @@ def attention_kernel(op: internals.Operator, function: Kernel) -> Kernel:
         _calls[name] += 1
         named = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
         with internals.no_torch_function(), internals.kernels_only():
-            operands = Operands()
-            on_host = {
-                key: value if key in _HOST_ARGUMENTS else operands.to_host(value) for key, value in named.items()
-            }
+            operands = Operands((), {key: value for key, value in named.items() if key not in _HOST_ARGUMENTS})
             for key in _HOST_ARGUMENTS:
                 if isinstance(named.get(key), Tensor) and not named[key].is_cpu:
                     raise RuntimeError(f"{name}: {key}: tensor must be on CPU")
             device = operands.device(name)
-            result = function({**on_host, "device": device})
+            result = function({**named, **operands.kwargs, "device": device})
             tally_attention(name, named["input_layout"])
             return _results(name, result, device)
 

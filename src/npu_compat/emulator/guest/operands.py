@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch_npu
 from torch import Tensor
 
 from . import dtypes
@@ -20,19 +21,21 @@ def _card(index: int) -> torch.device:
 
 
 class Operands:
-    """Notes what it meets while it converts the arguments of one call."""
+    """The arguments of one call as a CPU kernel takes them, and what was met while converting them."""
 
-    __slots__ = ("_cards", "_convert", "_host_tensors", "_named_device", "_unusual_dtypes", "generator")
-
-    def __init__(self, convert: Callable[[Tensor], Tensor] = host_view) -> None:
+    def __init__(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Callable[[Tensor], Tensor] = host_view
+    ) -> None:
         self._convert = convert
         self._cards: list[int] = []
         self._host_tensors = False
         self._named_device: torch.device | None = None
         self._unusual_dtypes: list[torch.dtype] = []
         self.generator: torch.Generator | None = None
+        self.args = [self._to_host(value) for value in args]
+        self.kwargs = {key: self._to_host(value) for key, value in kwargs.items()}
 
-    def to_host(self, value: Any) -> Any:
+    def _to_host(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if value.is_cpu:
                 self._host_tensors = self._host_tensors or value.dim() > 0
@@ -43,7 +46,7 @@ class Operands:
             return self._convert(value)
         kind = type(value)
         if kind is list:
-            return [self.to_host(item) for item in value]
+            return [self._to_host(item) for item in value]
         if kind is torch.dtype and value not in dtypes.USUAL:
             self._unusual_dtypes.append(value)
         elif kind is Device:
@@ -61,7 +64,7 @@ class Operands:
     def device(self, name: str, may_mix: bool = False) -> torch.device:
         """The card that the call runs on."""
         if not self._cards:
-            return _card(torch.npu.current_device()) if self._named_device is None else self._named_device
+            return _card(torch_npu.npu.current_device()) if self._named_device is None else self._named_device
         if not may_mix and (self._host_tensors or self._cards.count(self._cards[0]) != len(self._cards)):
             found = [f"npu:{index}" for index in sorted(set(self._cards))] + ["cpu"] * self._host_tensors
             raise RuntimeError(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch_npu
 from torch import Tensor
 
 from .internals import Device, Generator
@@ -20,7 +21,8 @@ _lent = threading.RLock()
 def draw(device: torch.device, generator: torch.Generator | None = None) -> tuple[int, int]:
     """The seed and offset for one random operator."""
     if generator is None:
-        generator = torch.npu.default_generators[torch.npu.current_device() if device.index is None else device.index]
+        index = torch_npu.npu.current_device() if device.index is None else device.index
+        generator = torch_npu.npu.default_generators[index]
     elif generator.device.type != "npu":
         raise RuntimeError(f"Expected a 'npu' device type for generator but found '{generator.device.type}'")
     offset = generator.get_offset()
