@@ -97,3 +97,18 @@ def qkv(queries, keys=None, heads=(4, 2), size=16, value_size=None, batch=()):
 def tensors(shapes, dtype=torch.float16, device="npu"):
     random = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=random).to(dtype).to(device) for shape in shapes]
+
+
+def rotary_tables(positions, pairs, dtype=torch.float32):
+    angles = torch.rand(positions, pairs, generator=torch.Generator().manual_seed(1)) * 6
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def turned(x, cos, sin, positions, interleaved=False):
+    """Rotary embedding of [..., S, N, D] as a product of complex numbers."""
+    pair = torch.arange(cos.shape[1])
+    real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + len(pair))
+    turn = torch.complex(cos.double(), sin.double())[positions].unsqueeze(-2)
+    product, out = torch.complex(x[..., real], x[..., imaginary]) * turn, x.clone()
+    out[..., real], out[..., imaginary] = product.real, product.imag
+    return out

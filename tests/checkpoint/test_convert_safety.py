@@ -142,6 +142,14 @@ def test_resuming_keeps_what_is_done(source, unfinished, tmp_path, capsys):
     assert contents(unfinished) == contents(tmp_path / "unbroken")
 
 
+def test_running_a_complete_conversion_again_keeps_later_edits(source, tmp_path, capsys):
+    command(capsys, "convert", source, tmp_path / "out", "--to", "bf16")
+    edit_json(tmp_path / "out" / "config.json", lambda config: config.update(use_cache=False))
+    edited = contents(tmp_path / "out")
+    command(capsys, "convert", source, tmp_path / "out", "--to", "bf16")
+    assert contents(tmp_path / "out") == edited
+
+
 def test_resuming_something_else_is_refused(source, unfinished, refusal):
     assert "to bf16, not to w8a8" in refusal(source, to="w8a8")
     (unfinished / "notes.txt").write_text("mine")

@@ -92,6 +92,11 @@ def test_a_vision_language_model_with_its_scheme_in_text_config(tmp_path):
     assert_same_weights(transformers.AutoModelForImageTextToText.from_pretrained(fp8), reference)
 
 
+def test_another_quantisation_is_not_dropped(llama):
+    with pytest.raises(ValueError, match="Mxfp4Config"):
+        AutoModelForCausalLM.from_pretrained(llama[0], quantization_config=transformers.Mxfp4Config())
+
+
 def test_a_missing_scale_is_an_error(llama, tmp_path):
     tensors = read(llama[0])
     del tensors["model.layers.1.mlp.up_proj.weight_scale_inv"]

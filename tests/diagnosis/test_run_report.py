@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+import loopback
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.diagnosis.report.files import variables_for_run
@@ -207,3 +208,27 @@ def test_counting_torch_npus_fallbacks_changes_no_result(shape, dtype):
     assert counted["aten::special_zeta.out"] == 1
     results()
     assert counts(routes.snapshot()) == counted
+
+
+@pytest.mark.frameworks
+def test_ray_workers_that_compute_each_write_a_report_and_rays_other_processes_none(folder):
+    source = """
+        import ray
+
+        @ray.remote(num_gpus=1)
+        class Worker:
+            def attend(self, times):
+                import torch
+                from flash_attn import flash_attn_func
+
+                q = torch.ones(1, 4, 2, 16, device="cuda", dtype=torch.bfloat16)
+                for _ in range(times):
+                    flash_attn_func(q, q, q)
+
+        ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
+        workers = [Worker.remote(), Worker.remote()]
+        ray.get([worker.attend.remote(times) for worker, times in zip(workers, (1, 2))])
+    """
+    command = (sys.executable, "-m", "npu_compat", "run", "--report", folder / "report.json", script_in(folder, source))
+    run(*loopback.only(*command), env=card_environment(**loopback.RAY_VARIABLES))
+    assert sorted(sum(report["attention"].values()) for report in reports_in(folder).values()) == [1, 2]

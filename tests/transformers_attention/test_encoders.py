@@ -70,12 +70,13 @@ def test_bart(name, decoder_length):
 
 @both_names
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_when_the_mask_is_a_positional_argument(name, reentrant):
+def test_offloaded_checkpointing_when_the_mask_is_a_positional_argument(name, reentrant):
     config = transformers.BartConfig(**SEQ2SEQ, max_position_embeddings=32, dropout=0.0)
     eager, fused = twins(transformers.BartForConditionalGeneration, config, name)
     fused.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     inputs = {"input_ids": text(2, 12), "attention_mask": MASK, "decoder_input_ids": text(2, 5), "use_cache": False}
-    same_as_eager(eager, fused, keep=torch.ones(2, 5), **inputs)
+    with torch.autograd.graph.save_on_cpu():
+        same_as_eager(eager, fused, keep=torch.ones(2, 5), **inputs)
 
 
 @both_names

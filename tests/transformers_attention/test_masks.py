@@ -5,10 +5,10 @@ import types
 import pytest
 import torch
 import transformers
-from dense_attention import dense
+from dense_attention import boundaries, dense, packed_mask
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_transformers import IS_VERSION_4, TEXT, both_names, padding, text, took_a_dense_mask, twins
+from tiny_transformers import IS_VERSION_4, TEXT, both_names, causal_twins, padding, text, took_a_dense_mask, twins
 from transformers import masking_utils as parts
 
 from npu_compat.core import routes
@@ -156,6 +156,22 @@ def test_flash_attention_gets_the_masks_that_its_callers_expect():
     assert flash(None) is None
     assert flash(padding("1111", "1111")) is None
     assert flash(padding("1111", ".111")).tolist() == [[True] * 4, [False, True, True, True]]
+
+
+def test_boundaries_cut_a_causal_mask_that_the_model_built():
+    causal = mask_of(parts.causal_mask_function, (1, 7, 7), "cpu", "eager").to("cuda")
+    given = boundaries((3, 4), "cuda")
+    check(causal, packed_mask((3, 4), (3, 4), causal=True)[None, None], cu_seq_lens_q=given, cu_seq_lens_k=given)
+
+
+def test_a_compiled_model_passes_the_mask_through():
+    eager, fused = causal_twins("Llama", "npu_fused", num_hidden_layers=1)
+    keep = padding("1" * 16, "..." + "1" * 13)
+    with torch.no_grad():
+        compiled = torch._dynamo.optimize("eager")(fused)  # torch.compile may be switched to eager on this card.
+        actual = compiled(text(2).to("cuda"), attention_mask=keep.to("cuda"), use_cache=False).logits.cpu()
+    close(actual[keep.bool()], eager(text(2), attention_mask=keep).logits[keep.bool()], 2e-4)
+    assert set(routes.ATTENTION) == {"npu_fusion_attention TND"}
 
 
 def test_a_sink_for_each_token():

@@ -92,6 +92,21 @@ class _WatchedData:
         _distrust(tensor)
 
 
+def _forgetting(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A collective that receives into a tensor counts no version."""
+
+    def receive(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if getattr(tensor, "dtype", None) in _INTEGERS:
+            with _lock:
+                _copies.clear()
+        return original(tensor, *args, **kwargs)
+
+    return receive
+
+
 def watch_uncounted_writes(edits: Edits) -> None:
+    for name in ("broadcast", "recv"):
+        if hasattr(torch.distributed, name):
+            edits.wrap(torch.distributed, name, _forgetting)
     edits.set(Tensor, "data", _WatchedData(Tensor.data))
     edits.on_undo(_copies.clear)

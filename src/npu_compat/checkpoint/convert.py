@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from npu_compat.checkpoint import encode, shard, w8a8
 from npu_compat.checkpoint.destination import Destination, Finished, source_stamps
 from npu_compat.checkpoint.errors import Refused
+from npu_compat.checkpoint.folder import CONFIG
 from npu_compat.checkpoint.plan import Plan, make_plan
 from npu_compat.checkpoint.workers import in_threads
 
@@ -26,14 +28,19 @@ def convert(source: Path, destination_path: Path, target: str) -> dict[str, Any]
     with destination.claimed():
         resumed = set(destination.finished)
         done = sum(sizes[name] for name in resumed)
-        with tqdm(desc=f"to {target}", total=sum(sizes.values()), initial=done, unit="B", unit_scale=True) as progress:
+        total = sum(sizes.values())
+        with tqdm(desc=f"to {target}", total=total, initial=done, unit="B", unit_scale=True, mininterval=1) as progress:
             for name in plan.shards:
                 if name not in resumed:
                     _write_shard(plan, name, stamps[name], destination, progress)
-        for file in plan.copied:
-            destination.add_file(file, functools.partial(shutil.copyfile, source / file))
-        for file, text in plan.documents.items():
-            destination.add_file(file, functools.partial(Path.write_bytes, data=text))
+        writers: dict[str, Callable[[Path], object]] = {
+            **{file: functools.partial(shutil.copyfile, source / file) for file in plan.copied},
+            **{file: functools.partial(Path.write_bytes, data=text) for file, text in plan.documents.items()},
+        }
+        was_complete = (destination_path / CONFIG).exists()
+        for file, write in writers.items():
+            if not (was_complete and (destination_path / file).exists()):  # The user may have edited it since.
+                destination.add_file(file, write)
 
     worst = max(destination.finished.values(), key=lambda finished: finished.worst_error)
     counts = Counter(step.encode for steps in plan.shards.values() for step in steps)

@@ -23,8 +23,8 @@ _SENSITIVE = re.compile(
 )
 # A header does not say which matrices belong to nn.Linear, and any other would load wrongly. So they go by name.
 _LINEAR = re.compile(
-    r"\.\d+\.(.*\.)?(\w*proj\w*|\w*dense\w*|\w*linear\w*|(c_)?fc\w*|lin\d|\w_lin|out_lin|c_attn|w\d|w?[qkvo]|wi(_\d)?"
-    r"|w(q|kv)_[ab]|[wW]?qkv|W_pack|query|key|value|query_key_value|to_[qkv])$"
+    r"\.\d+\.(.*\.)?(\w*proj\w*|\w*dense\w*|\w*linear\w*|(c_)?fc\w*|lin\d|\w_lin|out_lin|c_attn|w\d?|w?[qkvo]"
+    r"|wi(_\d)?|up|down|w(q|kv)_[ab]|[wW]?qkv|W_pack|query|key|value|query_key_value|to_[qkv])$"
 )
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 

@@ -17,7 +17,9 @@ _SOURCES = Path(__file__).with_name("cann")
 _FLAGS = ("-std=c++17", "-O1", "-ftree-vectorize", "-fwrapv", "-fPIC", "-shared", "-pthread")
 # One library answers to all the names that torch_npu and the layer load.
 _LIBRARY = "libascendcl.so"
-_OTHER_NAMES = ("ascend_hal", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi")
+_OTHER_NAMES = (
+    "ascend_hal", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "msprofiler", "nnopbase", "opapi",
+)  # fmt: skip
 # torch_npu refuses a CANN folder without these.
 _FOLDERS = ("lib64", "opp", "runtime", "compiler")
 

@@ -23,6 +23,8 @@ _FOLDER_VARIABLE = "NPU_COMPAT_EMULATED_FOLDER"
 _FOLDER_PREFIX = "npu-compat-emulated-"
 _STARTUP = Path(__file__).absolute().with_name("startup")
 _SECONDS_TO_TAKE_LOCK = 60
+# The CPU's matmul keeps code for each shape that it has met, so changing lengths would look like a leak.
+_SMALL_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 
 
 @contextlib.contextmanager
@@ -38,6 +40,7 @@ def session(cards: int = DEFAULT_CARDS, environment: Mapping[str, str] | None = 
     home = build.cann_home(given)
     with _shared_folder(given.get("TMPDIR")) as folder:
         yield {
+            **_SMALL_KERNEL_CACHES,
             **given,
             EMULATED_VARIABLE: str(cards),
             _FOLDER_VARIABLE: str(folder),

@@ -63,10 +63,16 @@ def _scheme_of(settings: Any) -> fp8.Scheme | None:
         return None
 
 
+def _is_same_method(*configs: Any) -> bool:
+    first, second = (each.get("quant_method") if isinstance(each, dict) else each.quant_method for each in configs)
+    return bool(first == second)
+
+
 def take_over(settings: Any, arguments: dict[str, Any]) -> fp8.Scheme | None:
     """If the checkpoint is FP8, edits get_hf_quantizer's arguments to describe a bf16 one, and returns its scheme."""
     scheme, requested = _scheme_of(settings), arguments["quantization_config"]
-    if scheme is None or (requested is not None and requested.quant_method not in ("fp8", "compressed-tensors")):
+    has_fp4_experts = getattr(arguments["config"], "expert_dtype", None) == "fp4"
+    if scheme is None or has_fp4_experts or not (requested is None or _is_same_method(requested, settings)):
         return None
     config = arguments["config"] = copy.deepcopy(arguments["config"])
     fp8.forget_quantisation(config)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from npu_compat.attention import checks, fused_attention
-from npu_compat.attention.pattern import Band
+from npu_compat.attention.pattern import FULL, Band
 from npu_compat.attention.precision import autocast_dtype
 from npu_compat.core import routes
 from npu_compat.integrations.transformers_attention import given_masks, layout, planning
@@ -85,7 +85,12 @@ def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[s
     if isinstance(mask, LazyMask) and not (mask.is_unchanged and mask.pattern.shape == shape):
         mask = mask.dense()
     if mask is not None and mask.ndim > 2 and not isinstance(mask, LazyMask):
-        return given_masks.whole(mask, shape.keys, layer)
+        mask = given_masks.whole(mask, shape.keys, layer)
+        if arguments.get("cu_seq_lens_q") is None or shape.batch > 1:
+            return mask
+        # Older models build a causal mask themselves, and know nothing of the samples in a flattened batch.
+        samples = planning.for_padding(shape, None, FULL, planning.Packing.of(shape, arguments), layer)
+        return given_masks.within(mask, samples.visible(mask.device))
     for name in ("indices", "block_indices"):
         if arguments.get(name) is not None:
             raise NotImplementedError(

@@ -30,6 +30,10 @@ def _as_booleans(mask: Tensor) -> Tensor | None:
     return visible if (visible | (mask <= max(_HIDES, torch.finfo(mask.dtype).min / 2))).all() else None
 
 
+def within(mask: Tensor, visible: Tensor) -> Tensor:
+    return mask & visible if mask.dtype == torch.bool else with_bias(visible, mask, mask.dtype)
+
+
 def with_bias(mask: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if mask.dtype == torch.bool:
         return torch.where(mask, mask.new_zeros((), dtype=dtype) if bias is None else bias, -torch.inf)

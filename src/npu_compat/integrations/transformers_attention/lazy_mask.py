@@ -13,6 +13,7 @@ from npu_compat.integrations.transformers_attention.pattern import Pattern
 _ABOUT_THE_TENSOR = frozenset(
     {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "nelement", "element_size"}
     | {"is_floating_point", "is_complex", "is_inference", "get_device", "requires_grad_"}
+    | {"stride", "storage_offset", "is_contiguous", "untyped_storage", "_is_view", "is_conj", "is_neg"}
 )
 
 
@@ -31,7 +32,7 @@ class LazyMask(torch.Tensor):
         batch, queries, keys = pattern.shape
         # NaN, so that code which gets round this class cannot pass for right.
         placeholder = torch.full((1,), torch.nan, dtype=dtype, device=device).expand(batch, 1, queries, keys)
-        mask = placeholder.as_subclass(LazyMask)
+        mask = torch.Tensor._make_subclass(LazyMask, placeholder)  # as_subclass makes a view, which trips dynamo.
         mask.pattern, mask._dense = pattern, None
         return mask
 

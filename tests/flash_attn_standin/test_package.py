@@ -1,0 +1,65 @@
+"""How the stand-in looks to code that probes for flash-attn."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import pickle
+import pkgutil
+
+import flash_attn
+import pytest
+
+from support import python
+
+MODULES = ["flash_attn", *(module.name for module in pkgutil.walk_packages(flash_attn.__path__, "flash_attn."))]
+PUBLIC_MODULES = [name for name in MODULES if "._" not in name]
+
+
+def test_it_has_a_spec_and_metadata():
+    assert importlib.util.find_spec("flash_attn").submodule_search_locations
+    versions = {importlib.metadata.version(name) for name in ("flash_attn", "flash-attn")}
+    assert versions == {flash_attn.__version__} == {"2.8.3"}
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import flash_attn.modules.mha",
+        "from flash_attn.ops.fused_dense import FusedDense",
+        "from flash_attn import flash_attn_triton",
+        "from flash_attn.flash_attn_interface import _flash_attn_varlen_forward",
+        *(f"from {module} import no_such_name" for module in PUBLIC_MODULES),
+    ],
+)
+def test_what_is_absent_says_so(statement):
+    with pytest.raises(ImportError, match="not supplied by npu_compat"):
+        exec(statement, {})
+
+
+@pytest.mark.parametrize("name", ["flash_attn.cute", "flash_attn_interface", "flash_attn_3", "flash_attn_2_cuda"])
+def test_probing_for_what_is_absent_finds_nothing(name):
+    assert importlib.util.find_spec(name) is None
+
+
+@pytest.mark.parametrize("name", PUBLIC_MODULES)
+def test_modules_can_be_inspected_and_their_functions_pickled(name):
+    module = importlib.import_module(name)
+    assert not hasattr(module, "no_such_name") and inspect.unwrap(module) is module
+    for _, function in inspect.getmembers(module, inspect.isfunction):
+        if function.__module__.startswith("flash_attn"):
+            assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_options_are_named_in_the_signature_where_transformers_looks_for_them():
+    names = inspect.signature(flash_attn.flash_attn_varlen_func).parameters
+    assert {"dropout_p", "window_size", "softcap", "deterministic", "max_seqlen_q"} <= set(names)
+
+
+def test_deactivate_withdraws_it():
+    python("""
+        import importlib.util, sys, npu_compat, flash_attn.bert_padding, torch
+        npu_compat.deactivate()
+        assert importlib.util.find_spec("flash_attn") is None and "data" not in vars(torch.Tensor)
+        assert not [finder for finder in sys.meta_path if type(finder).__module__.startswith("npu_compat.standins")]
+    """)
