@@ -42,6 +42,12 @@ install() {
   said=$("$python" -m pip install "${options[@]}" "$@" 2>&1) || die "pip could not install $*:"$'\n'"$said"
 }
 
+# Real video libraries for the tests to compare with. On the path, they would displace the stand-ins.
+install_apart() {
+  rm -rf "$environment/real-video/$1"
+  install --no-deps --target "$environment/real-video/$1" --requirement "$repository/requirements/$1.txt"
+}
+
 stamp=$environment/.npu-compat-$wanted
 inputs=$({ echo "$repository"; cat "$repository"/pyproject.toml "$repository"/requirements/*.txt; } | cksum)
 if [[ -x $python && $(cat "$stamp" 2>/dev/null) == "$inputs" ]]; then
@@ -58,4 +64,9 @@ found=$("$python" -c 'from importlib.metadata import version; print(version("tor
 [[ $found == "$stack".* ]] || die "$environment has torch $found, not $stack. Name another folder in VENV."
 echo "Installing requirements/$wanted.txt"
 install --requirement "$repository/requirements/$wanted.txt"
+if [[ $wanted == test && $(uname -m) == x86_64 ]]; then
+  install_apart decoders
+elif [[ $stack == 2.10 ]]; then
+  install_apart lerobot
+fi
 echo "$inputs" >"$stamp"

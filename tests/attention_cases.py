@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from dense_attention import boundaries, packed_mask
 from hypothesis import strategies as st
 
+from dense_attention import boundaries, packed_mask
 from npu_compat.attention import checks
 from npu_compat.attention.pattern import Pattern, packed_samples
 

@@ -3,14 +3,12 @@
 import dataclasses
 import importlib
 import io
-import os
 import pickle
 import sys
 import types
 import warnings
 from pathlib import Path
 
-import numpy as np
 import torch
 
 SCATTERED = [37, 2, 2, -1, 12, 11, 0, 25, 24, 23, 35, 36]
@@ -183,12 +181,12 @@ def torchvision(path, module="npu_compat.standins.torchvision_readers"):
 
 
 def installed(subfolder):
-    """Where the test set-up put "decoders" (torchcodec, decord, torchvision 0.25) or "lerobot"."""
+    """Where scripts/setup.sh put "decoders" (torchcodec, decord, torchvision 0.25) or "lerobot"."""
     import pytest
 
-    folder = Path(os.environ.get("NPU_COMPAT_TEST_REAL_VIDEO", "/nonexistent"), subfolder)
+    folder = Path(sys.prefix, "real-video", subfolder)
     if not folder.is_dir():
-        pytest.skip(f"NPU_COMPAT_TEST_REAL_VIDEO names no folder with {subfolder}/ in it: see docs/video.md")
+        pytest.skip(f"scripts/setup.sh installs no {subfolder} for this stack or this processor")
     return folder
 
 

@@ -6,13 +6,13 @@ here=$(dirname "${BASH_SOURCE[0]}")
 usage() {
     cat <<END
 usage: run.sh [--out DIR] [--config FILE] [SECTION.KEY=VALUE ...]
-  --out DIR           where everything is written (output/offline_rl)
+  --out DIR           where everything is written (outputs/offline_rl)
   --config FILE       the settings (config.yaml, beside this script)
   SECTION.KEY=VALUE   changes one setting, such as train.steps=10
 END
 }
 
-out=output/offline_rl config=$here/config.yaml changes=()
+out=outputs/offline_rl config=$here/config.yaml changes=()
 while (($#)); do
     case $1 in
         -h | --help) usage && exit ;;

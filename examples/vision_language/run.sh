@@ -6,7 +6,7 @@ here=$(dirname "${BASH_SOURCE[0]}")
 usage() {
     cat <<END
 usage: run.sh [options]        Run it again with the same --out to resume.
-  --out DIR          where everything is written (output/vision_language)
+  --out DIR          where everything is written (outputs/vision_language)
   --stages LIST      which stages to run (data,train,reload,infer)
   --samples N        training samples (2000)
   --eval-samples N   samples for inference (32)
@@ -19,7 +19,7 @@ usage: run.sh [options]        Run it again with the same --out to resume.
 END
 }
 
-out=output/vision_language stages=data,train,reload,infer data_options=() train_options=()
+out=outputs/vision_language stages=data,train,reload,infer data_options=() train_options=()
 while (($#)); do
     case $1 in
         -h | --help) usage && exit ;;

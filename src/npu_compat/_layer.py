@@ -7,6 +7,7 @@ from typing import Any
 
 from npu_compat import catalog
 from npu_compat.core import callers, hardware, routes, settings
+from npu_compat.core.edits import Edits
 from npu_compat.core.table import PatchTable
 
 _STATUS_VERSION = 1
@@ -63,3 +64,10 @@ def status() -> dict[str, Any]:
 def report() -> dict[str, Any]:
     """``status()``, with the attention routes and the fallbacks of this process so far."""
     return {**status(), "version": _REPORT_VERSION, **routes.snapshot()}
+
+
+def keep_report_file(edits: Edits) -> None:
+    """The one patch that needs the whole table, and so stands above it."""
+    from npu_compat.diagnosis.report import keep_in_file
+
+    keep_in_file(edits, report)

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from attention_cases import WINDOWS, Pack, packs, spans_within
-from dense_attention import ahead, band, compare, dense, packed_alibi, packed_mask, qkv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from attention_cases import WINDOWS, Pack, packs, spans_within
+from dense_attention import ahead, band, compare, dense, packed_alibi, packed_mask, qkv
 from npu_compat.attention import checks, engine, fused_attention, tiles
 from npu_compat.attention.plan import plan
 from npu_compat.core import routes

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from attention_cases import Pack, packs
-from dense_attention import band
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from attention_cases import Pack, packs
+from dense_attention import band
 from npu_compat.attention import plan as planning
 from npu_compat.attention.pattern import CAUSAL, Pattern, row_ranges
 from npu_compat.attention.plan import Unplannable, plan

@@ -4,6 +4,9 @@ import re
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
 from checkpoint_support import (
     command,
     contents,
@@ -16,9 +19,6 @@ from checkpoint_support import (
     report,
     save,
 )
-from hypothesis import given
-from hypothesis import strategies as st
-
 from npu_compat.checkpoint import floats, fp8, plan
 from npu_compat.checkpoint.convert import convert
 

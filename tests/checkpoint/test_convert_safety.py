@@ -8,9 +8,9 @@ import types
 
 import pytest
 import torch
-from checkpoint_support import INDEX, command, contents, edit_json, edit_shard, fp8_folder, read, report, save
 
 import support
+from checkpoint_support import INDEX, command, contents, edit_json, edit_shard, fp8_folder, read, report, save
 from npu_compat.checkpoint import shard
 from npu_compat.checkpoint.destination import RECORD
 

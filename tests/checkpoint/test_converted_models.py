@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+
+import support
 from checkpoint_support import (
     command,
     edit_json,
@@ -18,8 +20,6 @@ from checkpoint_support import (
     save_model_twice,
     tiny_model,
 )
-
-import support
 
 
 def load(folder, model_class=transformers.AutoModelForCausalLM, **options):

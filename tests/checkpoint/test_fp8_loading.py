@@ -5,10 +5,10 @@ import warnings
 import pytest
 import torch
 import transformers
-from checkpoint_support import edit_json, fp8_settings, read, save, save_model_twice, tiny_model
 from transformers import AutoModelForCausalLM
 
 import support
+from checkpoint_support import edit_json, fp8_settings, read, save, save_model_twice, tiny_model
 from npu_compat.core.routes import FallbackWarning
 
 TOKENS = [[3, 14, 15, 92, 65, 35]]

@@ -1,7 +1,7 @@
 import pytest
-from checkpoint_support import save_model_twice, tiny_model
 
 import support
+from checkpoint_support import save_model_twice, tiny_model
 
 JOB = """
 import npu_compat

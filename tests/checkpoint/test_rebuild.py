@@ -2,9 +2,9 @@ import os
 
 import pytest
 import torch
-from checkpoint_support import command, edit_json, edit_shard, report, save, save_model_twice, tiny_model
 
 import support
+from checkpoint_support import command, edit_json, edit_shard, report, save, save_model_twice, tiny_model
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3"])

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from checkpoint_support import INDEX, command, deepseek_like, edit_json, edit_shard, fp8_folder, report, save
 from safetensors.torch import load_file, save_file
 
 import support
+from checkpoint_support import INDEX, command, deepseek_like, edit_json, edit_shard, fp8_folder, report, save
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"  # In the first shard, and in the second.

@@ -60,8 +60,13 @@ def test_the_import_loads_no_torch():
 def test_switches():
     off = status(env=card_environment(NPU_COMPAT="0", NPU_COMPAT_REQUIRE="1"))
     assert (off["version"], off["active"], off["reason"], off["emulated"]) == (1, False, "NPU_COMPAT=0", True)
-    patches = status(env=card_environment(NPU_COMPAT_DISABLE=" moves,nccl ,"))["patches"]
-    assert [patches[name]["state"] for name in ("moves", "nccl", "factories")] == ["skipped", "skipped", "pending"]
+    patches = status(env=card_environment(NPU_COMPAT_DISABLE=" moves,nccl ,flash_attn"))["patches"]
+    assert {name for name, patch in patches.items() if patch["reason"] == "NPU_COMPAT_DISABLE"} == {
+        "moves",
+        "nccl",
+        "flash-attn",
+    }
+    assert (patches["moves"]["state"], patches["factories"]["state"]) == ("skipped", "pending")
 
 
 @pytest.mark.parametrize(

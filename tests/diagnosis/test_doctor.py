@@ -9,7 +9,7 @@ import npu_compat
 from npu_compat.diagnosis.doctor import machine as machines
 from npu_compat.diagnosis.doctor.machine import LIBRARIES, Machine
 from npu_compat.diagnosis.doctor.rules import judge
-from support import laptop_environment, run
+from support import card_environment, laptop_environment, run
 
 NO_CANN = "ImportError: libhccl.so: cannot open shared object file"
 CONTROL_FILES = {"davinci_manager", "devmm_svm", "hisi_hdc"}
@@ -162,6 +162,14 @@ def doctor_with(tmp_path):
         return {check["name"]: (check["status"], check["detail"]) for check in document["checks"]}
 
     return examine
+
+
+@pytest.mark.parametrize(("visible", "status"), [("1", "ok"), ("7", "problem")])
+def test_on_the_cards_under_a_cuda_list(visible, status):
+    machine = machines.examine(card_environment(CUDA_VISIBLE_DEVICES=visible), 120, import_libraries=False)
+    statuses = {verdict.name: verdict.status for verdict in judge(machine)}
+    assert (statuses["CUDA_VISIBLE_DEVICES"], statuses["torch_npu"]) == (status, "ok")
+    assert machine.probe("torch_npu")["count"] == (status == "ok")
 
 
 def test_on_a_laptop_without_torch(doctor_with):

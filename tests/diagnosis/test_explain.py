@@ -54,7 +54,7 @@ MESSAGES = {
     "operator-not-started": "call aclnnCast failed, error code is 561103",
     "operator-refused": "call aclnnIndex failed, error code is 161002",
     "attention-mask-shape": "get unsupported atten_mask shape, the shape is [2, 1, 1, 77]",
-    "float64": "error code is 161002\nEZ1001: Tensor self not implemented for DT_DOUBLE, should be in dtype support list",
+    "float64": "error code is 161002\nEZ1001: Tensor self not implemented for DT_DOUBLE, should be in dtype",
     "complex": "EZ1001: self not implemented for DT_COMPLEX64, should be",
     "float64-cast": "Warning: Device do not support double dtype now, dtype cast repalce with float.",
     "cpu-fallback": "CAUTION: The operator 'aten::lgamma.out' is not currently supported on the NPU backend and will",

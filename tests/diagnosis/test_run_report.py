@@ -60,7 +60,7 @@ def test_one_process_writes_exactly_the_file_however_it_ends(folder, ending, sta
     assert list(reports) == ["report.json"]
     report = reports["report.json"]
     assert report["version"] == 1 and report["process"]["finished"]
-    assert report["patches"]["run_report"]["state"] == "applied"
+    assert report["patches"]["run-report"]["state"] == "applied"
     assert counts(report) == {"a": 2}
     assert report["fallbacks"][0]["places"] == [
         {"file": str(folder.parent / "train.py"), "line": WORK_LINE, "count": 2}

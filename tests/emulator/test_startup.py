@@ -14,6 +14,11 @@ def test_start_up_loads_neither_the_layer_nor_torch():
     assert python(source).stdout == "['npu_compat_emulator']\n"
 
 
+def test_a_script_that_overwrites_pythonpath_keeps_the_cards(tmp_path):
+    source = "import importlib.util; print(importlib.util.find_spec('torch_npu') is not None)"
+    assert python(source, env=card_environment(PYTHONPATH=tmp_path)).stdout == "True\n"
+
+
 @pytest.mark.parametrize("layer_first", [True, False])
 def test_every_sitecustomize_runs_once(tmp_path, layer_first):
     (tmp_path / "sitecustomize.py").write_text("print('the user')")

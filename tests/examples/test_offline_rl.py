@@ -5,12 +5,12 @@ import runpy
 import sys
 
 import av
-import loopback
 import numpy as np
 import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+import loopback
 import support
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.ranks]

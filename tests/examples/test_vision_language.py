@@ -5,10 +5,10 @@ import json
 import re
 import sys
 
-import loopback
 import pytest
 import torch
 
+import loopback
 import support
 from npu_compat.checkpoint.verify import verify
 

@@ -22,7 +22,15 @@ DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 DEVICES = st.sampled_from(["npu", "npu", "cpu"])
 
 
-@given(st.booleans(), st.booleans(), st.sampled_from([2, 4]), st.sampled_from([0, 3, (2, 5)]), st.booleans(), DTYPES, DEVICES)
+@given(
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([2, 4]),
+    st.sampled_from([0, 3, (2, 5)]),
+    st.booleans(),
+    DTYPES,
+    DEVICES,
+)
 def test_rotary(interleaved, inplace, pairs, offsets, packed, dtype, device):
     cos, sin = rotary_tables(12, pairs, torch.float32 if inplace else dtype)
     lengths = [2, 4] if packed else [3, 3]

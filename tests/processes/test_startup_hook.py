@@ -137,8 +137,10 @@ def test_the_users_sitecustomize_runs_once_and_keeps_its_name(tmp_path):
 CHAINS_TO_ANY_OTHER = """
 import importlib.machinery, importlib.util, os, sys
 print("theirs ran")
-spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [p for p in sys.path if p != os.path.dirname(__file__)])
-spec.loader.exec_module(importlib.util.module_from_spec(spec))
+others = [p for p in sys.path if p != os.path.dirname(__file__)]
+spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+if spec:
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
 """
 
 

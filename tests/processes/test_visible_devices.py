@@ -105,8 +105,10 @@ def test_changes_after_the_import():
 def test_a_childs_own_list_beats_the_one_derived_for_its_parent():
     source = """
         import npu_compat, os, subprocess, sys
-        show = "import importlib.util, os; importlib.util.find_spec('torch'); print(os.getenv('ASCEND_RT_VISIBLE_DEVICES'))"
-        for prefix in ("", "CUDA_VISIBLE_DEVICES=1", "env -u CUDA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES=1 ASCEND_RT_VISIBLE_DEVICES=0,1"):
+        show = "import importlib.util, os; importlib.util.find_spec('torch'); "
+        show += "print(os.getenv('ASCEND_RT_VISIBLE_DEVICES'))"
+        one = "CUDA_VISIBLE_DEVICES=1"
+        for prefix in ("", one, "env -u CUDA_VISIBLE_DEVICES", f"{one} ASCEND_RT_VISIBLE_DEVICES=0,1"):
             subprocess.run(f'{prefix} {sys.executable} -c "{show}"', shell=True, check=True)
     """
     assert python(source, env=card_environment(CUDA_VISIBLE_DEVICES=0)).stdout.split() == ["0", "1", "None", "0,1"]

@@ -1,5 +1,6 @@
 """``torch.profiler`` over torch_npu's. The emulator has no device side to record."""
 
+import gc
 import gzip
 import json
 
@@ -39,6 +40,19 @@ def test_a_schedule_writes_the_active_steps(tmp_path):
     (trace,) = (tmp_path / "traces").iterdir()
     names = {row.get("name", "") for row in json.loads(gzip.decompress(trace.read_bytes()))}
     assert {name for name in names if name.startswith("mine")} == {"mine 2"}
+
+
+def test_freeing_one_profile_takes_only_its_own_data(tmp_path):
+    profiles = []
+    for name in ("first", "second"):
+        with profile() as profiled, record_function(name):
+            profiles.append(profiled)
+    del profiles[0]
+    gc.collect()
+    assert "second" in {row.key for row in profiled.key_averages()}
+    del profiles, profiled
+    gc.collect()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_cpu_profile_is_torchs_own():

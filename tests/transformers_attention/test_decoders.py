@@ -5,6 +5,9 @@ import itertools
 import pytest
 import torch
 import transformers
+
+from npu_compat.core import routes
+from support import close
 from tiny_transformers import (
     MIXED_LAYERS,
     TEXT,
@@ -19,9 +22,6 @@ from tiny_transformers import (
     to_card,
     twins,
 )
-
-from npu_compat.core import routes
-from support import close
 
 pytestmark = both_names
 

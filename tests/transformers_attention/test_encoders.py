@@ -3,6 +3,10 @@
 import pytest
 import torch
 import transformers
+
+from npu_compat.core import routes
+from npu_compat.core.routes import FallbackWarning
+from support import close
 from tiny_transformers import (
     IS_VERSION_4,
     MIXED_LAYERS,
@@ -16,10 +20,6 @@ from tiny_transformers import (
     to_card,
     twins,
 )
-
-from npu_compat.core import routes
-from npu_compat.core.routes import FallbackWarning
-from support import close
 
 MASK = padding("111111111111", "1111111.....")
 ENCODER = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from dense_attention import band, boundaries, dense, packed_mask
-from tiny_transformers import causal_twins, padding, positions, text
 from transformers import modeling_flash_attention_utils as helpers
 
+from dense_attention import band, boundaries, dense, packed_mask
 from npu_compat.core import routes
 from npu_compat.emulator import counters
 from support import close, python
+from tiny_transformers import causal_twins, padding, positions, text
 
 
 def states(batch, queries, keys):

@@ -3,6 +3,9 @@
 import pytest
 import torch
 import transformers
+
+from npu_compat.core import routes
+from support import close
 from tiny_transformers import (
     IS_VERSION_4,
     MIXED_LAYERS,
@@ -18,9 +21,6 @@ from tiny_transformers import (
     took_a_dense_mask,
     twins,
 )
-
-from npu_compat.core import routes
-from support import close
 
 pytestmark = both_names
 

@@ -5,14 +5,14 @@ import types
 import pytest
 import torch
 import transformers
-from dense_attention import boundaries, dense, packed_mask
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_transformers import IS_VERSION_4, TEXT, both_names, causal_twins, padding, text, took_a_dense_mask, twins
 from transformers import masking_utils as parts
 
+from dense_attention import boundaries, dense, packed_mask
 from npu_compat.core import routes
 from support import close
+from tiny_transformers import IS_VERSION_4, TEXT, both_names, causal_twins, padding, text, took_a_dense_mask, twins
 
 LAYER = types.SimpleNamespace(is_causal=True)
 

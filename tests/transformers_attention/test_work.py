@@ -3,9 +3,9 @@
 import runpy
 
 import pytest
-from tiny_transformers import both_names
 
 from support import REPOSITORY
+from tiny_transformers import both_names
 
 BENCHMARK = runpy.run_path(str(REPOSITORY / "benchmarks" / "attention_work.py"))
 measure = BENCHMARK["measure"]

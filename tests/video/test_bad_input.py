@@ -13,9 +13,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torchcodec.decoders import AudioDecoder, VideoDecoder
-from video_clips import clip, number_of, numbers_of, remux
 
 from npu_compat.standins import torchvision_readers
+from video_clips import clip, number_of, numbers_of, remux
 
 UNREADABLE = ["missing.mp4", "empty.mp4", "text.mp4", "folder.mp4", "cut-before-index.mp4"]
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import video_probe
-from video_clips import clip, numbers_of, sound
 
+import video_probe
 from support import card_environment, python
+from video_clips import clip, numbers_of, sound
 
 
 @pytest.mark.parametrize("backend", ["torchcodec", "decord", "torchvision"])

@@ -6,11 +6,11 @@ import decord
 import numpy as np
 import pytest
 import torch
-from video_clips import clip, number_of, numbers_of
 
 from npu_compat.core.routes import FallbackWarning
 from npu_compat.standins.torchvision_readers import VideoReader, read_video, read_video_timestamps
 from support import on_card
+from video_clips import clip, number_of, numbers_of
 
 
 def test_decords_reader():

@@ -18,10 +18,10 @@ import pytest
 import torch
 from torchcodec.decoders import AudioDecoder, VideoDecoder
 from torchcodec.encoders import AudioEncoder
-from video_clips import clip, number_of, numbers_of, write
 
 from npu_compat.standins.torchvision_readers import VideoReader, read_video
 from support import python
+from video_clips import clip, number_of, numbers_of, write
 
 
 @pytest.fixture(scope="module")
@@ -128,8 +128,7 @@ def test_spawned_loader_workers_receive_open_decoders():
     python(f"""
         import npu_compat, torch
         from torchcodec.decoders import VideoDecoder
-        from torchcodec.encoders import AudioEncoder
-from video_clips import numbers_of
+        from video_clips import numbers_of
         decoder = VideoDecoder({clip("plain.mp4")!r}, num_ffmpeg_threads=2)
         decoder[9]
         loader = torch.utils.data.DataLoader(decoder, 8, num_workers=1, multiprocessing_context="spawn", timeout=200)

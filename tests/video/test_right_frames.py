@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torchcodec.decoders import VideoDecoder
+
 from video_clips import KINDS, UNEVEN_TICKS, clip, number_of, numbers_of, picture, remux, write, x264
 
 pytestmark = pytest.mark.filterwarnings("error:npu_compat:RuntimeWarning")

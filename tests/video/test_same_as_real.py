@@ -5,10 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-import video_probe
-from video_clips import KINDS, OTHERS, SOUNDS, clip
 
+import video_probe
 from support import TESTS, laptop_environment, python, run
+from video_clips import KINDS, OTHERS, SOUNDS, clip
 
 pytestmark = pytest.mark.xdist_group("real-video")
 
@@ -83,7 +83,7 @@ def differences(ours, theirs, place):
 @pytest.mark.parametrize("request_", REQUESTS, ids="-".join)
 def test_the_answers_are_the_same(request_, real):
     probe, name, *rest = request_
-    theirs = real[probe, clip(name), *rest]
+    theirs = real[(probe, clip(name), *rest)]
     if name in KINDS and probe != "samples" and name != "no-cues.webm":
         assert not isinstance(next(iter(theirs.values())), video_probe.Raised), "the real library did not open it"
     found = differences(video_probe.answer(probe, clip(name), *rest), theirs, "")

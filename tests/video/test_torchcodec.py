@@ -11,10 +11,10 @@ import torch
 from torchcodec import Frame, FrameBatch, samplers, transforms
 from torchcodec.decoders import AudioDecoder, VideoDecoder, set_cuda_backend
 from torchcodec.encoders import AudioEncoder
-from video_clips import SOUNDS, clip, number_of, numbers_of, sound
 
 import npu_compat
 from support import on_card
+from video_clips import SOUNDS, clip, number_of, numbers_of, sound
 
 
 @pytest.mark.parametrize("seek_mode", ["exact", "approximate"])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from npu_compat.core.edits import Edits
+from npu_compat.patches import torch_private
 
 _INTEGERS = (torch.int32, torch.int64)
 _KEPT = 16
@@ -46,7 +47,7 @@ def flattened(name: str, tensor: Tensor) -> tuple[int, ...]:
         raise ValueError(f"{name} must have dtype int32 or int64, not {tensor.dtype}")
     if not _every_write_is_counted(tensor):
         return tuple(tensor.cpu().flatten().tolist())
-    state = (tensor._version, tensor.data_ptr(), tensor.shape, tensor.stride())
+    state = (torch_private.write_count(tensor), tensor.data_ptr(), tensor.shape, tensor.stride())
     with _lock:
         copy = _copies.pop(id(tensor), None)
     if copy is None or copy.tensor() is not tensor or copy.state != state:
@@ -70,7 +71,7 @@ def _every_write_is_counted(tensor: Tensor) -> bool:
 
 
 def _distrust(tensor: object) -> None:
-    if type(tensor) is Tensor and tensor.dtype in _INTEGERS and torch._C._has_storage(tensor):
+    if type(tensor) is Tensor and tensor.dtype in _INTEGERS and torch_private.has_storage(tensor):
         setattr(tensor.untyped_storage(), _UNCOUNTED, True)
 
 

@@ -13,6 +13,7 @@ from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
 from npu_compat.attention.plan import MAX_TOKENS
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
+from npu_compat.patches import torch_private
 
 _MAX_HEADS = 256
 _MAX_HEAD_SIZE = 768
@@ -52,8 +53,8 @@ def is_on_fusing_card(tensor: Tensor) -> bool:
 
 @functools.cache
 def takes(operator: str, argument: str) -> bool:
-    found = getattr(torch.ops.npu, operator, None)
-    return found is not None and any(each.name == argument for each in found.default._schema.arguments)
+    arguments = torch_private.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
+    return any(each.name == argument for each in arguments)
 
 
 def obstacle(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring) -> str | None:

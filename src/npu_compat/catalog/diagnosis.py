@@ -4,25 +4,25 @@ from npu_compat.core.table import Patch
 
 PATCHES: tuple[Patch, ...] = (
     Patch(
-        "explain_errors",
+        "explain-errors",
         None,
         "diagnosis.errors.hooks:explain_uncaught_errors",
         "An uncaught Ascend error, in any thread, gains its cause and remedy under the traceback.",
     ),
     Patch(
-        "explain_child_errors",
+        "explain-child-errors",
         "multiprocessing.process",
         "diagnosis.errors.hooks:explain_errors_of_child_processes",
         "An Ascend error that ends a multiprocessing.Process gains its cause and remedy too.",
     ),
     Patch(
-        "run_report",
+        "run-report",
         None,
-        "diagnosis.report:write_report",
+        "_layer:keep_report_file",
         "With NPU_COMPAT_REPORT=FILE, each process that uses a card writes its run report.",
     ),
     Patch(
-        "run_report_operators",
+        "run-report-operators",
         "torch_npu",
         "diagnosis.report:count_torch_npu_fallbacks",
         "With NPU_COMPAT_REPORT=FILE, the operators that torch_npu itself runs on the CPU are counted too.",

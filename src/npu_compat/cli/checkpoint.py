@@ -12,6 +12,7 @@ from typing import Any
 
 from npu_compat.checkpoint.errors import Damaged, Problem, Refused
 from npu_compat.cli import output
+from npu_compat.core.extras import INSTALL_CHECKPOINT
 
 _JSON_VERSION = 1
 _EXTRA = ("safetensors", "numpy", "tqdm")
@@ -51,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     try:
         if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-            raise Refused(f"this command needs {', '.join(missing)}: `pip install 'npu-compat[checkpoint]'`")
+            raise Refused(f"this command needs {', '.join(missing)}: `{INSTALL_CHECKPOINT}`")
         return _verify(options) if options.action == "verify" else _convert(options)
     except Damaged as damage:
         if options.json:

@@ -13,10 +13,10 @@ from typing import Any
 
 from npu_compat.cli import output
 from npu_compat.core import hardware
+from npu_compat.core.hardware import DEFAULT_EMULATED_CARDS
 from npu_compat.diagnosis.report.files import variables_for_run
 from npu_compat.processes.startup import environment_with_layer
 
-_DEFAULT_CARDS = 2
 # As in a shell.
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
@@ -25,7 +25,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--emulate[=N]] [--report FILE] [--] COMMAND..."
     parser.allow_abbrev = False
     parser.add_argument(
-        "--emulate", type=int, nargs="?", metavar="=N", help=f"run on N emulated cards ({_DEFAULT_CARDS} if not given)"
+        "--emulate",
+        type=int,
+        nargs="?",
+        metavar="=N",
+        help=f"run on N emulated cards ({DEFAULT_EMULATED_CARDS} if not given)",
     )
     parser.add_argument("--report", metavar="FILE", help="write the run's attention routes and fallbacks to FILE")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a .py script, or any command")
@@ -43,7 +47,7 @@ def _with_card_count(arguments: Sequence[str]) -> list[str]:
     place = 0
     while place < len(words) and words[place].startswith("--") and words[place] != "--":
         if words[place] == "--emulate" and not "".join(words[place + 1 : place + 2]).isdigit():
-            words[place] = f"--emulate={_DEFAULT_CARDS}"
+            words[place] = f"--emulate={DEFAULT_EMULATED_CARDS}"
         place += 2 if words[place] in ("--emulate", "--report") else 1
     return words
 

@@ -13,12 +13,12 @@ from collections.abc import Mapping, Sequence
 
 from npu_compat.cli import doctor, output
 from npu_compat.core import hardware
+from npu_compat.core.hardware import DEFAULT_EMULATED_CARDS
 from npu_compat.diagnosis.doctor import machine, rules
 from npu_compat.selftest import plan, runner
 from npu_compat.selftest.results import Result
 
 _JSON_VERSION = 1
-_DEFAULT_CARDS = 2
 _COLOURS = {"pass": "green", "fail": "red", "skip": "yellow"}
 _EMULATED = "These cards are emulated: the CPU does the work, so this confirms nothing about real cards."
 _NO_CARD = "no Ascend card was found. `npu-compat doctor` says why; `--emulate` runs the selftest on emulated cards."
@@ -29,9 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--emulate",
         type=int,
         nargs="?",
-        const=_DEFAULT_CARDS,
+        const=DEFAULT_EMULATED_CARDS,
         metavar="N",
-        help=f"run on N emulated cards ({_DEFAULT_CARDS} if not given)",
+        help=f"run on N emulated cards ({DEFAULT_EMULATED_CARDS} if not given)",
     )
     parser.add_argument(
         "--only",
@@ -99,10 +99,8 @@ def _test(checks: Sequence[str], environment: Mapping[str, str], seconds: float)
     cards = facts.probe("torch_npu")["count"] if facts.probe("torch_npu").get("started") else 0
     results: list[Result] = []
     if cards:
-        print(
-            f"\nRunning {len(checks)} check{'s' * (len(checks) > 1)} on {cards} {'emulated ' * facts.is_emulated}card{'s' * (cards > 1)}.",
-            flush=True,
-        )
+        where = f"{cards} {'emulated ' * facts.is_emulated}card{'s' * (cards > 1)}"
+        print(f"\nRunning {len(checks)} check{'s' * (len(checks) > 1)} on {where}.", flush=True)
         batches = runner.run(checks, runner.Options(environment, cards, facts.is_emulated, seconds))
         with contextlib.closing(batches):
             for number, batch in enumerate(batches, 1):

@@ -8,6 +8,7 @@ import sys
 
 DEVICE_FOLDER = "/dev"
 EMULATED_VARIABLE = "NPU_COMPAT_EMULATED"
+DEFAULT_EMULATED_CARDS = 2
 
 NO_CARD = "no Ascend card was found. To rehearse without one, use `npu-compat run --emulate`."
 _REMEDY = (
@@ -45,6 +46,13 @@ def driver_card_count() -> int | None:
 
 def has_card() -> bool:
     return bool(device_files() or driver_card_count())
+
+
+def card_has_started() -> bool:
+    try:
+        return bool(sys.modules["torch_npu.npu"].is_initialized())
+    except Exception:  # It is not imported, or another thread is part-way through that.
+        return False
 
 
 def is_emulated() -> bool:

@@ -52,10 +52,11 @@ class ImportWatch:
         finally:
             self._searching.discard(search)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _WatchedLoader(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = InterposedLoader(spec.loader, self._execute)  # type: ignore[assignment]
         return spec
 
-    def execute(self, name: str, run: Callable[[], None]) -> None:
+    def _execute(self, module: ModuleType, run: Callable[[], None]) -> None:
+        name = module.__name__
         self._running.add(name)
         try:
             run()
@@ -67,9 +68,11 @@ class ImportWatch:
         self._imported(name)
 
 
-class _WatchedLoader:
-    def __init__(self, loader: Any, watch: ImportWatch) -> None:
-        self._loader, self._watch = loader, watch
+class InterposedLoader:
+    """Has `around(module, run)` execute a module, where `run()` is its real loader's work."""
+
+    def __init__(self, loader: Any, around: Callable[[ModuleType, Callable[[], None]], None]) -> None:
+        self._loader, self._around = loader, around
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -77,4 +80,4 @@ class _WatchedLoader:
     def exec_module(self, module: Any) -> None:
         # The module keeps its real loader, which importlib.resources and reload() look at.
         module.__loader__ = module.__spec__.loader = self._loader
-        self._watch.execute(module.__spec__.name, lambda: self._loader.exec_module(module))
+        self._around(module, lambda: self._loader.exec_module(module))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
@@ -17,9 +18,9 @@ def flag(name: str, default: bool) -> bool:
     return _TRUTH[value.lower()]
 
 
-def names(variable: str) -> list[str]:
+def names(variable: str, environment: Mapping[str, str] = os.environ) -> list[str]:
     """The entries of a comma-separated variable."""
-    return [entry for part in os.environ.get(variable, "").split(",") if (entry := part.strip())]
+    return [entry for part in environment.get(variable, "").split(",") if (entry := part.strip())]
 
 
 def enabled() -> bool:
@@ -30,8 +31,9 @@ def card_required() -> bool:
     return flag("NPU_COMPAT_REQUIRE", False)
 
 
-def disabled_patches() -> set[str]:
-    return set(names("NPU_COMPAT_DISABLE"))
+def disabled_patches(environment: Mapping[str, str] = os.environ) -> set[str]:
+    """An underscore stands for a hyphen, so that the name of the package `flash_attn` names its patch too."""
+    return {name.replace("_", "-") for name in names("NPU_COMPAT_DISABLE", environment)}
 
 
 def is_our_own_command() -> bool:

@@ -12,12 +12,12 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from npu_compat.core.hardware import EMULATED_VARIABLE
+from npu_compat.core.hardware import DEFAULT_EMULATED_CARDS, EMULATED_VARIABLE
 from npu_compat.emulator import build, cache, stack
 from npu_compat.emulator.errors import EmulatorError
 from npu_compat.emulator.guest import packages
 
-DEFAULT_CARDS, MOST_CARDS = 2, 16
+MOST_CARDS = 16
 
 _FOLDER_VARIABLE = "NPU_COMPAT_EMULATED_FOLDER"
 _FOLDER_PREFIX = "npu-compat-emulated-"
@@ -28,7 +28,9 @@ _SMALL_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPA
 
 
 @contextlib.contextmanager
-def session(cards: int = DEFAULT_CARDS, environment: Mapping[str, str] | None = None) -> Iterator[dict[str, str]]:
+def session(
+    cards: int = DEFAULT_EMULATED_CARDS, environment: Mapping[str, str] | None = None
+) -> Iterator[dict[str, str]]:
     """Yield `environment` (by default this process's) as changed for processes that are to see emulated cards.
 
     The layer stays off in them until they import it. Raises EmulatorError if something is missing.

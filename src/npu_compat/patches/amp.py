@@ -16,14 +16,15 @@ def patch_autocast(edits: Edits) -> None:
     translate_parameters(edits, torch.autocast, "__init__", "device_type")
     translate_parameters(edits, torch.amp.autocast_mode, "_cast", "device_type")  # custom_fwd's cast_inputs
     get_dtype, set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
-    for name, wrapper_of in {
+    wrappers: dict[str, Callable[[Any], Callable[..., Any]]] = {
         "get_autocast_dtype": translating_all,
         "set_autocast_dtype": translating_all,
         "is_autocast_enabled": _defaulting_to_the_card(arguments=1),
         "set_autocast_enabled": _defaulting_to_the_card(arguments=2),
         "get_autocast_gpu_dtype": lambda original: lambda: get_dtype("npu"),
         "set_autocast_gpu_dtype": lambda original: lambda dtype: set_dtype("npu", dtype),
-    }.items():
+    }
+    for name, wrapper_of in wrappers.items():
         if hasattr(torch, name):
             torch_private.wrap_builtin(edits, torch, name, wrapper_of)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
-from torch._dynamo.variables.torch import constant_fold_functions, constant_fold_functions_need_guards
+from torch._dynamo.variables import torch as torch_variables
 
 from npu_compat.core.edits import Edits
 
@@ -17,15 +17,17 @@ def apply(edits: Edits) -> None:
     # Its rules name torch's functions, and are resolved to objects on first use.
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
-    constants = [torch.cuda.is_available, torch.cuda.device_count, torch.cuda.get_device_capability]
+    folded: Any = torch_variables.constant_fold_functions
+    guarded: Any = torch_variables.constant_fold_functions_need_guards
+    constants: list[Any] = [torch.cuda.is_available, torch.cuda.device_count, torch.cuda.get_device_capability]
     constants += [torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_autocast_gpu_dtype]
     for function in constants:
         edits.set_item(TorchInGraphFunctionVariable._get_handlers(), function, _folding(function))
-        edits.remove_item(constant_fold_functions, function)  # That would ask in torch's name, before any handler.
+        edits.remove_item(folded, function)  # That would ask in torch's name, before any handler.
         if not trace_rules.is_callable_allowed(function):
             trace_rules._allowed_callable_ids.add(id(function))
             edits.on_undo(lambda function=function: trace_rules._allowed_callable_ids.remove(id(function)))  # type: ignore[misc]
-    for table in (constant_fold_functions, constant_fold_functions_need_guards):
+    for table in (folded, guarded):
         edits.set_item(table, torch.cuda.current_device, None)
     edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
     edits.wrap(ConstantVariable, "const_getattr", _const_getattr)

@@ -49,6 +49,7 @@ def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _subclasses(cls: type) -> Iterator[type]:
     yield cls
+    subclass: type
     for subclass in type.__subclasses__(cls):
         yield from _subclasses(subclass)
 

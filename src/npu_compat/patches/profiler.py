@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import json
 import os
@@ -20,14 +21,25 @@ from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.translation import to_npu
 
+_SCRATCH_FOLDER = "export_only_prof_dir"  # Under ASCEND_WORK_PATH there is none, and the data is meant to stay.
 _OPTIONS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
+
+
+class _NpuProfile(torch_npu.profiler._KinetoProfile):  # type: ignore[misc, name-defined]
+    def __del__(self) -> None:
+        """torch_npu's removes the newest profile's data, whichever profile is being freed."""
+        folder = self.prof_if.prof_path
+        if folder and os.path.basename(parent := os.path.dirname(folder)) == _SCRATCH_FOLDER:
+            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.rmdir(parent)
 
 
 class _Recording:
     """One cycle of a profile on the NPU."""
 
     def __init__(self, profile: Any) -> None:
-        self._npu = torch_npu.profiler._KinetoProfile(**{name: getattr(profile, name) for name in _OPTIONS})
+        self._npu = _NpuProfile(**{name: getattr(profile, name) for name in _OPTIONS})
         self._events: EventList | None = None
 
     def start(self) -> bool:

@@ -1,4 +1,4 @@
-"""The private parts of torch and CPython that the patches share. A new torch is most likely to break things here."""
+"""The private parts of torch and CPython that we call. Those that a patch replaces are named by that patch."""
 
 from __future__ import annotations
 
@@ -8,15 +8,22 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.utils import _pytree
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
 
+_C: Any = torch._C
+_Subclass = TypeVar("_Subclass", bound=torch.Tensor)
+_COMPOSITES = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
 _IMMUTABLE_TYPE = 1 << 8
 _FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # Of tp_flags in a type object.
+
+subclasses_as_plain_tensors = _C.DisableTorchFunctionSubclass
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 # Each wrapper that stands for one of torch's builtins, with that builtin.
 WRAPPED_BUILTINS: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -85,7 +92,7 @@ def operators_with_a_device_keyword() -> set[str]:
     return {
         schema.name.removeprefix("aten::")
         for name in {*vars(torch), *dir(torch.Tensor), *(f"fft_{name}" for name in vars(torch.fft))}
-        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        for schema in _C._jit_get_schemas_for_operator(f"aten::{name}")
         if any(argument.kwarg_only and argument.name == "device" for argument in schema.arguments)
     }
 
@@ -94,7 +101,7 @@ def overloads(namespace: str, name: str) -> list[Any]:
     """The forms of an operator that the dispatcher knows, if this torch has it."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
     forms = [] if packet is None else [getattr(packet, form) for form in packet.overloads()]
-    return [form for form in forms if torch._C._dispatch_has_kernel(form.name())]
+    return [form for form in forms if _C._dispatch_has_kernel(form.name())]
 
 
 def written_arguments(operator: Any) -> list[int | str]:
@@ -121,17 +128,17 @@ def intercept(
     if hasattr(torch.library, "get_kernel"):
         routes = {key: torch.library.get_kernel(operator, key).call_boxed for key in keys}
     else:  # A replaced kernel cannot be called, so stand at the last key before it, which is otherwise empty.
-        later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        later = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
         routes = {"BackendSelect": lambda keys, *args, **kwargs: operator.redispatch(keys & later, *args, **kwargs)}
 
     def kernel(as_before: Callable[..., Any], keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if wanted(*args) and keyset.has(torch._C.DispatchKey.PrivateUse1):
+        if wanted(*args) and keyset.has(_C.DispatchKey.PrivateUse1):
             return compute(*args, **kwargs)
         return as_before(keyset, *args, **kwargs)
 
     namespace, _, name = operator.name().partition("::")
     # Below torch.library, which refuses to stand on a kernel that Python registered, as the emulator's are.
-    library = torch._C._dispatch_library("IMPL", namespace, "", __file__, 0)
+    library = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
     edits.on_undo(library.reset)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of the kernel that is replaced.
@@ -139,10 +146,46 @@ def intercept(
             library.impl(name, key, functools.partial(kernel, as_before), True)
 
 
+def operators_without_an_npu_kernel() -> list[str]:
+    """The ATen operators that torch_npu sends to the CPU."""
+    serving = ("PrivateUse1", *(f"Composite{kind}" for kind in _COMPOSITES))
+    return [
+        name
+        for name in _C._dispatch_get_registrations_for_dispatch_key("CPU")
+        if name.startswith("aten::") and not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in serving)
+    ]
+
+
+def arguments_of(operator: str) -> list[Any]:
+    """The schema's arguments of ``namespace::name`` or ``namespace::name.overload``."""
+    name, _, overload = operator.partition(".")
+    return list(_C._get_schema(name, overload).arguments)
+
+
+def library_until_undone(edits: Edits, namespace: str) -> torch.library.Library:
+    library = torch.library.Library(namespace, "IMPL")
+    edits.on_undo(library._destroy)
+    return library
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """Autograd's count of in-place changes. An inference tensor keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
+def as_subclass(cls: type[_Subclass], tensor: torch.Tensor) -> _Subclass:
+    """Unlike the public method, it makes no view, which trips dynamo."""
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
 def work_from_future(future: Any) -> Any:
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return _C._distributed_c10d._create_work_from_future(future)
 
 
 def process_group(name: Any) -> Any:
     """The group that a functional collective names. Newer ones may be handed the group itself."""
-    return torch._C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+    return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name

@@ -32,8 +32,8 @@ def _graphs(made: Any) -> Iterator[Any]:
     if isinstance(made, torch.jit.ScriptFunction):
         yield made.graph
     elif isinstance(made, torch.jit.ScriptModule):
-        for module in made.modules():
-            yield from (module._c._get_method(name).graph for name in module._c._method_names())
+        parts: list[Any] = [module._c for module in made.modules()]
+        yield from (part._get_method(name).graph for part in parts for name in part._method_names())
 
 
 def _rewrite(graph: Any) -> None:

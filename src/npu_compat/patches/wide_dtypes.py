@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
@@ -97,7 +96,7 @@ def _kind(tensor: torch.Tensor) -> str:
 
 def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
     name = operator.overloadpacket.__name__
-    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    tensors = [value for value in torch_private.tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
     if len(devices := {str(tensor.device) for tensor in tensors if tensor.dim()}) > 1 and name != "index":
         raise RuntimeError(f"{name}: expected all tensors to be on the same device, but found {sorted(devices)}")
     device = next(tensor.device for tensor in tensors if on_card(tensor))
@@ -105,7 +104,7 @@ def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
     routes.fallback("cpu", kind, f"the NPU has no {kind} kernel for {name} and a few like it, so they run on the CPU.")
 
     def moved(values: Any, where: Any) -> Any:
-        return tree_map(lambda value: value.to(where) if isinstance(value, torch.Tensor) else value, values)
+        return torch_private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(where), values)
 
     host_args, host_kwargs = moved((args, kwargs), "cpu")
     result = operator(*host_args, **host_kwargs)

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Callable
-from typing import Any
 
-from npu_compat.core import routes, settings
+from npu_compat.core import hardware, routes, settings
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Conflict
 from npu_compat.processes import cards, derived, visible_devices
 from npu_compat.processes.visible_devices import ASCEND, CUDA, Selection
 
 
-def _selection() -> Selection:
+def selection_now() -> Selection:
     return visible_devices.selection(os.environ, cards.count())
-
-
-def _card_has_started() -> bool:
-    is_initialized = getattr(sys.modules.get("torch_npu.npu"), "is_initialized", None)
-    return is_initialized is not None and is_initialized()
 
 
 def _announce(chosen: Selection) -> None:
@@ -32,16 +24,16 @@ def _announce(chosen: Selection) -> None:
 
 def _follow_cuda_list() -> None:
     if derived.chosen_by_user(ASCEND):
-        _announce(_selection())
-    elif _card_has_started():
+        _announce(selection_now())
+    elif hardware.card_has_started():
         # Too late for this process, as on CUDA. Its children work the list out for themselves.
         in_use = visible_devices.selection({CUDA: os.environ[ASCEND]} if ASCEND in os.environ else {}, cards.count())
-        if _selection().ids != in_use.ids:
+        if selection_now().ids != in_use.ids:
             why = f"{CUDA} was changed after the card started, so it applies only to processes started from now on."
             routes.fallback("changed", f"{CUDA} set late", why)
     elif CUDA in os.environ:
-        chosen = _selection()
-        derived.offer(ASCEND, ",".join(map(str, chosen.ids)))
+        chosen = selection_now()
+        derived.offer(ASCEND, chosen.as_list())
         _announce(chosen)
     else:
         derived.offer(ASCEND, None)
@@ -61,24 +53,3 @@ def follow_cuda_variable(edits: Edits) -> None:
     derived.offer_until_undone(edits, "PYTORCH_HAL_BASED_NPU_CHECK", "1")
     rules = [derived.Rule((ASCEND,), ASCEND, _sort_ascend_list), derived.Rule((CUDA,), ASCEND, _follow_cuda_list)]
     derived.follow(edits, rules)
-
-
-def explain_missing_card(edits: Edits) -> None:
-    """CANN says "invalid device ID", and names a variable that the user never set."""
-    import torch_npu
-
-    def explaining(original: Any) -> Callable[..., Any]:
-        def start(*args: Any) -> Any:
-            try:
-                return original(*args)
-            except RuntimeError as error:
-                variable = ASCEND if derived.chosen_by_user(ASCEND) else CUDA
-                if variable in os.environ and not _card_has_started() and not (chosen := _selection()).ids:
-                    cause = chosen.error or f"{variable}={os.environ[variable]} hides every card."
-                    raise RuntimeError(f"No CUDA GPUs are available: {cause}") from error
-                raise
-
-        return start
-
-    for name in ("_npu_init", "_npu_setDevice"):
-        edits.wrap(torch_npu._C, name, explaining)

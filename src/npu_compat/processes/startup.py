@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from npu_compat.core import hardware
+from npu_compat.core import hardware, settings
 from npu_compat.core.edits import Edits
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -39,9 +39,9 @@ def _nvidia_smi_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 def environment_with_layer(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment in which a command and all its children get the layer, and nvidia-smi if there are NPUs."""
-    disabled = {name.strip() for name in environment.get("NPU_COMPAT_DISABLE", "").split(",")}
     has_cards = environment.get(hardware.EMULATED_VARIABLE) or hardware.has_card()
-    stand_in = _nvidia_smi_variables(environment) if has_cards and "nvidia_smi" not in disabled else {}
+    is_wanted = has_cards and "nvidia-smi" not in settings.disabled_patches(environment)
+    stand_in = _nvidia_smi_variables(environment) if is_wanted else {}
     return {**environment, **hook_variables(environment), **stand_in}
 
 

@@ -17,6 +17,9 @@ class Selection(NamedTuple):
     notice: str | None = None  # The list was met, but not to the letter.
     error: str | None = None  # Cards were asked for, and none results.
 
+    def as_list(self) -> str:
+        return ",".join(map(str, self.ids))
+
 
 def _leading_digits(text: str) -> str:
     return "".join(takewhile("0123456789".__contains__, text))

@@ -97,7 +97,7 @@ class _Team:
         return None
 
     def _loss(self, endings: list[str | None]) -> tuple[str, str] | None:
-        """Why the current step will never end, and a log. A death comes first: it is the cause of the others' errors."""
+        """Why the current step will never end, and a log. A death comes first: it causes the others' errors."""
         silent = [index for index, inbox in enumerate(self._inboxes) if not inbox]
         for index in silent:
             if endings[index]:

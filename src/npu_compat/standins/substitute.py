@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.import_watch import InterposedLoader
 from npu_compat.standins.finder import StandInFinder, take_modules
 
 
@@ -79,7 +80,7 @@ class _Chooser:
         if name != self._library.name or threading.get_ident() in self._searching:
             return None
         if (spec := self._real_spec()) is not None:
-            spec.loader = _Trial(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = InterposedLoader(spec.loader, self._try_real)  # type: ignore[assignment]
             return spec
         return self._stand_in.find_spec(name, path) if self.has_stand_in() else None
 
@@ -100,7 +101,7 @@ class _Chooser:
         if installed is not None and _release(installed.version or "") > _release(self._library.version):
             importlib.import_module(name)
 
-    def try_real(self, module: ModuleType, run: Callable[[], None]) -> None:
+    def _try_real(self, module: ModuleType, run: Callable[[], None]) -> None:
         library = self._library
         try:
             run()
@@ -110,9 +111,8 @@ class _Chooser:
         except Exception as error:
             if not self.has_stand_in():
                 kind = next((kind for kind in (ImportError, OSError) if isinstance(error, kind)), RuntimeError)
-                raise kind(
-                    f"{error}\n\n{library.name} is installed but cannot load. npu_compat can replace it: {library.remedy}"
-                ) from error
+                advice = f"{library.name} is installed but cannot load. npu_compat can replace it: {library.remedy}"
+                raise kind(f"{error}\n\n{advice}") from error
             fault = _first_cause(error)
         if fault is not None and self.has_stand_in():
             self.replace(module, fault)
@@ -144,18 +144,6 @@ class _Chooser:
         if self._stand_in.made(sys.modules.get(self._library.name)):
             take_modules(self._library.name)
         sys.modules.update(self._displaced)
-
-
-class _Trial:
-    def __init__(self, loader: Any, chooser: _Chooser) -> None:
-        self._loader, self._chooser = loader, chooser
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._chooser.try_real(module, lambda: self._loader.exec_module(module))
 
 
 def _release(version: str) -> list[int]:

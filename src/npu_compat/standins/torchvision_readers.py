@@ -140,7 +140,7 @@ class VideoReader:
             try:
                 found = next(frames, None)
             except av.FFmpegError as error:
-                raise type(error)(error.errno, error.strerror, self._source.name) from None
+                raise type(error)(error.errno or 0, error.strerror or "", self._source.name) from None
             if found is not None:
                 self._taken += 1
                 data = torch.from_numpy(np.array(_array(found[1], converter)))

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.core.table import Skip
 from npu_compat.standins.substitute import Library, is_installed, substitute
 
@@ -17,7 +18,6 @@ from npu_compat.standins.substitute import Library, is_installed, substitute
 TORCHCODEC_VERSION = "0.8.1"
 DECORD_VERSION = "0.6.0"
 
-_REMEDY = "pip install 'npu-compat[video]'"
 _TORCHVISION_READERS = ("VideoReader", "read_video", "read_video_timestamps")
 
 
@@ -28,12 +28,12 @@ def _torchcodec_fault(module: ModuleType) -> str | None:
 
 
 def provide_torchcodec(edits: Edits) -> None:
-    substitute(edits, Library("torchcodec", TORCHCODEC_VERSION, "av", _REMEDY, _torchcodec_fault, "decoders"))
+    substitute(edits, Library("torchcodec", TORCHCODEC_VERSION, "av", INSTALL_VIDEO, _torchcodec_fault, "decoders"))
     _correct_earlier_answers(edits, "torchcodec")
 
 
 def provide_decord(edits: Edits) -> None:
-    substitute(edits, Library("decord", DECORD_VERSION, "av", _REMEDY))
+    substitute(edits, Library("decord", DECORD_VERSION, "av", INSTALL_VIDEO))
     _correct_earlier_answers(edits, "decord")
 
 
@@ -45,7 +45,7 @@ def add_torchvision_readers(edits: Edits) -> None:
     if not missing and not backend:
         raise Skip("this torchvision has its own video readers")
     if not is_installed("av"):
-        raise Skip(f"PyAV is not installed: {_REMEDY}")
+        raise Skip(f"PyAV is not installed: {INSTALL_VIDEO}")
     _add_lazily(edits, io, missing)
     _add_lazily(edits, torchvision, backend)
     if "read_video" in missing and not hasattr(io, "video"):

@@ -1,15 +1,17 @@
 """One decoder over PyAV. It deals in NumPy arrays, and the stand-ins give it each library's face."""
 
-_REMEDY = "pip install 'npu-compat[video]'"
+from npu_compat.core.extras import INSTALL_VIDEO
 
 try:
     import av
 except ImportError as error:
-    raise ImportError(f"npu_compat decodes video with PyAV, which cannot be imported ({error}): {_REMEDY}") from error
+    raise ImportError(
+        f"npu_compat decodes video with PyAV, which cannot be imported ({error}): {INSTALL_VIDEO}"
+    ) from error
 
 # Without it, phone clips would come out on their side.
 if not hasattr(av.VideoFrame, "rotation"):
-    raise ImportError(f"npu_compat needs a newer PyAV than {av.__version__} to decode video: {_REMEDY}")
+    raise ImportError(f"npu_compat needs a newer PyAV than {av.__version__} to decode video: {INSTALL_VIDEO}")
 
 # FFmpeg 4 shipped libavcodec 58, and each release since has added one.
 FFMPEG_MAJOR_VERSION = av.library_versions["libavcodec"][0] - 54

@@ -75,4 +75,5 @@ class Converter(OwnsThreads):
         chain = [("buffer", given), *recipe.filters, ("buffersink", "")]
         nodes = [graph.add(name, arguments or None) for name, arguments in chain]
         graph.link_nodes(*nodes).configure()
-        self._first, self._last = nodes[0], nodes[-1]
+        self._first: Any = nodes[0]
+        self._last: Any = nodes[-1]

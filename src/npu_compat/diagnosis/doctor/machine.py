@@ -155,7 +155,7 @@ def examine(environment: Mapping[str, str], seconds: float, import_libraries: bo
     # Each package is judged alone: without the layer, and without torch_npu under torch.
     bare = {**environment, "NPU_COMPAT": "0", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "USE_TF": "0"}
     if visible_devices.CUDA in environment:  # The probe starts a card, which has to be one of the user's.
-        bare[visible_devices.ASCEND] = visible_devices.as_list(visible_devices.selection(environment, MOST_CARDS).ids)
+        bare[visible_devices.ASCEND] = visible_devices.selection(environment, MOST_CARDS).as_list()
     machine.probes = _run_probes(dict.fromkeys(("driver", "torch", "torch_npu"), "import"), bare, seconds)
     torch_works = machine.probe("torch").get("imports")
     depths = {

@@ -7,16 +7,16 @@ import re
 import sys
 from collections.abc import Iterator
 
+from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.core.hardware import EMULATED_VARIABLE
 from npu_compat.diagnosis.doctor import hardware_rules, releases, setting_rules
 from npu_compat.diagnosis.doctor.machine import LIBRARIES, NEED_TORCH, Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict, failure_of, remedy_for
 
-_VIDEO_EXTRA = "`pip install 'npu-compat[video]'`"
 _LIBRARY_REMEDIES = {
     "torchvision": "Install the CPU build of the torchvision that goes with this torch.",
-    "torchcodec": f"`pip uninstall torchcodec`, and {_VIDEO_EXTRA}: npu_compat then supplies it through PyAV.",
-    "decord": f"`pip uninstall decord`, and {_VIDEO_EXTRA}: npu_compat then supplies it through PyAV.",
+    "torchcodec": f"`pip uninstall torchcodec`, and `{INSTALL_VIDEO}`: npu_compat then supplies it through PyAV.",
+    "decord": f"`pip uninstall decord`, and `{INSTALL_VIDEO}`: npu_compat then supplies it through PyAV.",
 }
 
 

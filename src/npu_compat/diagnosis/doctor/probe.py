@@ -58,13 +58,12 @@ def _torch() -> Iterator[Message]:
 
 
 def _torch_npu() -> Iterator[Message]:
-    import torch
     import torch_npu
 
-    yield {"count": (count := torch.npu.device_count())}
+    yield {"count": (count := torch_npu.npu.device_count())}
     if count:
-        torch.npu.init()
-        yield {"chip": torch.npu.get_device_name(0), "started": True}
+        torch_npu.npu.init()
+        yield {"chip": torch_npu.npu.get_device_name(0), "started": True}
     with contextlib.suppress(Exception):  # Only newer releases have it.
         yield {"cann": torch_npu.utils.get_cann_version() or None}
 

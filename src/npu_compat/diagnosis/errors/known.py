@@ -159,7 +159,7 @@ _CUDA_CODE = (
     KnownError(
         "untranslated-cuda",
         "A CUDA call reached torch untranslated.",
-        "Import npu_compat first in this process, or start it with `npu-compat run`. npu_compat.status() says if it is on.",
+        "Import npu_compat first in this process, or use `npu-compat run`. npu_compat.status() says if it is on.",
         ("Torch not compiled with CUDA enabled",),
     ),
     KnownError(
@@ -372,7 +372,7 @@ _COLLECTIVES = (
     KnownError(
         "wrong-interface",
         "HCCL_SOCKET_IFNAME matches no network interface of this machine.",
-        "Set it to one that `ip -brief address` lists, or unset it. Check NCCL_SOCKET_IFNAME too: npu_compat copies it.",
+        "Name one that `ip -brief address` lists, or unset it. Check NCCL_SOCKET_IFNAME too: npu_compat copies it.",
         ("get host ip fail by socket Ifname",),
         replaces="hccl-variable",
     ),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Conflict, Skip
@@ -15,10 +17,8 @@ def _require_variable() -> None:
         raise Skip(f"{VARIABLE} is not set")
 
 
-def write_report(edits: Edits) -> None:
+def keep_in_file(edits: Edits, report: Callable[[], dict[str, Any]]) -> None:
     _require_variable()
-    # The report describes every layer, so only the top one can make it. It is asked through the public function.
-    from npu_compat import report
     from npu_compat.diagnosis.report import files, recorder
 
     try:

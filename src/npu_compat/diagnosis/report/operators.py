@@ -13,23 +13,9 @@ import torch
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.patches import torch_private
 
 _NPU = "PrivateUse1"
-_SERVE_THE_NPU = (
-    _NPU,
-    "CompositeImplicitAutograd",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-)
-
-
-def _operators_without_a_kernel() -> list[str]:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return [
-        name
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
-        if name.startswith("aten::") and not any(has_kernel(name, key) for key in _SERVE_THE_NPU)
-    ]
 
 
 def _as_tensor(number: complex, beside: torch.Tensor) -> torch.Tensor:
@@ -40,25 +26,24 @@ def _as_tensor(number: complex, beside: torch.Tensor) -> torch.Tensor:
     return exact if torch.result_type(beside, exact) == dtype else exact.to(dtype)
 
 
-def _with_tensors(schema: Any, args: tuple[Any, ...]) -> list[Any]:
+def _with_tensors(parameters: list[Any], args: tuple[Any, ...]) -> list[Any]:
     """In copysign(x, -1.0) the number reaches a Python kernel as it is, but the next kernel wants a tensor."""
     beside = next((value for value in args if isinstance(value, torch.Tensor)), None)
     return [
         _as_tensor(value, beside)
         if beside is not None and isinstance(value, int | float | complex) and str(parameter.type) == "Tensor"
         else value
-        for value, parameter in zip(args, schema.arguments, strict=False)
+        for value, parameter in zip(args, parameters, strict=False)
     ]
 
 
 def _counted(name: str) -> Callable[..., Any]:
-    base, _, overload = name.partition(".")
-    schema = torch._C._get_schema(base, overload)
+    parameters = torch_private.arguments_of(name)
     fallback = torch.library.get_kernel(name, _NPU)
     why = f"the NPU has no kernel for {name}, so torch_npu runs it on the CPU."
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = fallback.call_boxed(keys, *_with_tensors(schema, args), **kwargs)
+        result = fallback.call_boxed(keys, *_with_tensors(parameters, args), **kwargs)
         routes.fallback("cpu", name, why)
         return result
 
@@ -69,7 +54,6 @@ def count_cpu_fallbacks(edits: Edits) -> None:
     """Only operators that leave the card anyway are wrapped, so no fast path is slowed."""
     if not hasattr(torch.library, "get_kernel"):
         raise Skip("this torch has no torch.library.get_kernel; `npu-compat explain` finds the fallbacks in the log")
-    library = torch.library.Library("aten", "IMPL")
-    edits.on_undo(library._destroy)
-    for name in _operators_without_a_kernel():
+    library = torch_private.library_until_undone(edits, "aten")
+    for name in torch_private.operators_without_an_npu_kernel():
         library.impl(name.removeprefix("aten::"), _counted(name), _NPU, with_keyset=True)

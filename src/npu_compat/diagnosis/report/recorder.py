@@ -14,18 +14,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from npu_compat.core import routes
+from npu_compat.core import hardware, routes
 from npu_compat.core.edits import Edits
 from npu_compat.diagnosis.report.files import Place
 
 _INTERVAL_SECONDS = 0.5
-
-
-def _has_started_a_card() -> bool:
-    try:
-        return bool(sys.modules["torch_npu.npu"].is_initialized())
-    except Exception:  # It is not imported, or another thread is part-way through that.
-        return False
 
 
 class Recorder:
@@ -76,7 +69,7 @@ class Recorder:
         if self._is_on:
             routes.reset()  # The parent reports those.
             self._announced.clear()
-            self._written, self._card_came_with_fork = None, _has_started_a_card()
+            self._written, self._card_came_with_fork = None, hardware.card_has_started()
             self._place.enter_forked_child()
             self._start_thread()
 
@@ -100,7 +93,7 @@ class Recorder:
             if report["active"] or self._patches is None:
                 self._patches = report["patches"]
             report["patches"] = self._patches  # After deactivate(), what matters is what had been on.
-            started = _has_started_a_card() and not self._card_came_with_fork
+            started = hardware.card_has_started() and not self._card_came_with_fork
             # "changed" is also said of variables, in launchers that never compute.
             computed = report["attention"] or any(entry["kind"] != "changed" for entry in report["fallbacks"])
             used_card = bool(started or computed or self._written)

@@ -55,7 +55,8 @@ OBSTACLES = (
     SUPPLIED,
     Obstacle(
         "bitsandbytes",
-        "Use bf16 weights and torch.optim.AdamW, with LoRA or ZeRO to save memory. Quantise for inference with msModelSlim.",
+        "Use bf16 weights and torch.optim.AdamW, with LoRA or ZeRO to save memory. "
+        "Quantise for inference with msModelSlim.",
         "bitsandbytes transformers.BitsAndBytesConfig diffusers.BitsAndBytesConfig",
         "bitsandbytes",
         r"load_in_[48]bit=true|use_8bit_adam=true|optim=(paged_\w+|\w+_bnb\w*|adamw_8bit|lion_\d+bit)",

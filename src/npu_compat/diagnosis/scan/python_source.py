@@ -56,7 +56,7 @@ class Reader:
         if isinstance(node, ast.Import | ast.ImportFrom):
             self._import(node, checked or caught)
             return
-        inner = {field: (checked, caught) for field in ("body", "orelse", "finalbody")}
+        inner = dict.fromkeys(("body", "orelse", "finalbody"), (checked, caught))
         if isinstance(node, ast.If):
             for field, outcome in (("body", True), ("orelse", False)):
                 inner[field] = (checked or guards.implies_presence(node.test, outcome), caught)

@@ -137,7 +137,7 @@ def _read_file(path: Path, kind: str, shown: str, result: Result) -> None:
 
 
 def _files(root: Path, result: Result) -> Iterator[Path]:
-    """Links to folders are not followed: one that stays inside repeats files, and one that leaves is not the project."""
+    """Links to folders are not followed: one that stays inside repeats files, and any other is not the project."""
 
     def unreadable(error: OSError) -> None:
         if Path(error.filename) == root:

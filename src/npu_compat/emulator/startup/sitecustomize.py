@@ -7,6 +7,8 @@ _here = os.path.dirname(os.path.abspath(__file__))
 _places = [os.path.abspath(entry) for entry in sys.path]
 # The file that this one hides can only be further along. An earlier one may be what is running this.
 _later = [place for place in _places[_places.index(_here) :] if place != _here] if _here in _places else []
+# Nor may that file find this one in turn.
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
 if sys.version_info >= (3, 5):  # noqa: UP036
     # Loaded before any code runs, unlike importlib.util, which takes milliseconds.

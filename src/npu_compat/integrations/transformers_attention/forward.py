@@ -48,7 +48,7 @@ def attend(layer: object, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
     """`arguments` are named as in transformers' `_flash_attention_forward`. `layer` is the caller, if it is known."""
     if q.shape[0] == 1 and k.shape[0] > 1:  # Learned queries, shared by the batch.
         q = q.expand(k.shape[0], -1, -1, -1)
-    options = {
+    options: dict[str, Any] = {
         "scale": arguments.get("softmax_scale"),
         "dropout": arguments.get("dropout") or 0.0,
         "softcap": arguments.get("softcap") or None,

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from npu_compat.integrations.transformers_attention.pattern import Pattern
+from npu_compat.patches import torch_private
 
 _ABOUT_THE_TENSOR = frozenset(
     {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "nelement", "element_size"}
@@ -32,14 +32,14 @@ class LazyMask(torch.Tensor):
         batch, queries, keys = pattern.shape
         # NaN, so that code which gets round this class cannot pass for right.
         placeholder = torch.full((1,), torch.nan, dtype=dtype, device=device).expand(batch, 1, queries, keys)
-        mask = torch.Tensor._make_subclass(LazyMask, placeholder)  # as_subclass makes a view, which trips dynamo.
+        mask = torch_private.as_subclass(LazyMask, placeholder)
         mask.pattern, mask._dense = pattern, None
         return mask
 
     @property
     def is_unchanged(self) -> bool:
         """Whether the pattern still says what the mask holds, which a model may edit in place."""
-        return self._dense is None or self._dense._version == self._version_when_built
+        return self._dense is None or torch_private.write_count(self._dense) == self._writes_when_built
 
     def dense(self) -> torch.Tensor:
         if self._dense is None:
@@ -47,7 +47,7 @@ class LazyMask(torch.Tensor):
                 hidden = ~self.pattern.visible().to(self.device)
                 zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
                 self._dense = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
-            self._version_when_built = self._dense._version
+            self._writes_when_built = torch_private.write_count(self._dense)
         return self._dense
 
     # What generate, checkpointing, FSDP and device maps do to a mask on its way to a layer.
@@ -72,9 +72,9 @@ class LazyMask(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if getattr(func, "__name__", None) in _ABOUT_THE_TENSOR:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.subclasses_as_plain_tensors():
                 answer = func(*args, **(kwargs or {}))
             if isinstance(answer, LazyMask) or not isinstance(answer, torch.Tensor):
                 return answer
-        args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs or {}))
+        args, kwargs = torch_private.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs or {}))
         return func(*args, **(kwargs or {}))

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from npu_compat.patches.torch_private import write_count
+
 Array = NDArray[Any]
 
 _serials = itertools.count(1)
@@ -28,10 +30,6 @@ def _read(tensors: Sequence[torch.Tensor]) -> list[Array]:
     return [arrays[id(tensor)] for tensor in tensors]
 
 
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
-
-
 class Snapshot:
     """The values of one tensor, and what was worked out from them."""
 
@@ -39,21 +37,21 @@ class Snapshot:
         self.values, self.serial = values, next(_serials)
         self.derived: dict[Any, Any] = {}
         self._is_ours = is_ours  # Made for one pass by our mask function, so nobody refills it.
-        self._version, self._pass = _version(tensor), _current_pass
+        self._writes, self._pass = write_count(tensor), _current_pass
         self._layers: set[int] = set()
         key = id(tensor)
         self._alive = weakref.ref(tensor, lambda _, forget=_snapshots.pop: forget(key, None))  # type: ignore[misc]
         _snapshots[key] = self
 
     def serves(self, tensor: torch.Tensor, layer: object) -> bool:
-        if self._alive() is not tensor or self._version != _version(tensor):
+        if self._alive() is not tensor or self._writes != write_count(tensor):
             return False
         if self._is_ours:
             return True
         # Collectives and inference mode write without counting. A layer that asks again marks a new pass.
         if self._pass != _current_pass or id(layer) in self._layers:
             return False
-        return layer is not None or self._version is not None
+        return layer is not None or self._writes is not None
 
     def used_by(self, layer: object) -> None:
         if layer is not None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
 SUPPLIED = frozenset({"flash_attn", "torchcodec", "decord"})
 # The rest of the patched packages import torch before they do anything that matters.
@@ -27,7 +28,7 @@ class _Trigger:
         found = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
         return next(filter(None, found), None)
 
-    def find_distributions(self, context: object = None) -> "list[object]":
+    def find_distributions(self, context: "Any" = None) -> "list[object]":
         name = getattr(context, "name", None) or ""
         if name.lower().replace("-", "_") not in SUPPLIED or not self._fire():
             return []

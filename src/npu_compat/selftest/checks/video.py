@@ -8,6 +8,7 @@ import sys
 
 import torch
 
+from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.selftest.checks.common import Setting, Yields, measure
 from npu_compat.selftest.results import Skip
 
@@ -16,7 +17,7 @@ _FRAMES, _RATE, _HEIGHT, _WIDTH = 12, 10, 48, 64
 
 def frames(setting: Setting) -> Yields:
     if not importlib.util.find_spec("av"):
-        raise Skip("PyAV is not installed: pip install 'npu-compat[video]'")
+        raise Skip(f"PyAV is not installed: {INSTALL_VIDEO}")
     import av
     from torchcodec.decoders import VideoDecoder
 

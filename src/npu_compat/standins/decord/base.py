@@ -6,4 +6,4 @@ class DECORDError(Exception):
 
 
 class DECORDLimitReachedError(Exception):
-    """decord raises this after filling in too many damaged frames. The stand-in fills in none: it raises DECORDError."""
+    """decord raises this after filling in too many damaged frames. The stand-in raises DECORDError at the first."""

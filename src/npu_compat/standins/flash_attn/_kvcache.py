@@ -80,7 +80,7 @@ def flash_attn_with_kvcache(
         if k is not None and v is not None and k.numel():
             places = [(row, length + n) for row, length in enumerate(used) for n in range(added)]
             places = [pages.place(row, token) if pages else (rows[row], token) for row, token in places]
-            indices = [_on_card(column, q.device) for column in zip(*places, strict=True)]
+            indices = tuple(_on_card(column, q.device) for column in zip(*places, strict=True))
             k_cache.index_put_(indices, k.flatten(0, 1))
             v_cache.index_put_(indices, v.flatten(0, 1))
 

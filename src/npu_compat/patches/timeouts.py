@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -46,4 +47,5 @@ def follow_group_timeout(edits: Edits) -> None:
         return new_group
 
     edits.wrap(distributed_c10d, "_new_process_group_helper", deriving)
-    edits.on_undo(lambda: [derived.offer(name, None) for name in (_CONNECT, _EXECUTE)])
+    for name in (_CONNECT, _EXECUTE):
+        edits.on_undo(functools.partial(derived.offer, name, None))
