@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 import loopback
 from npu_compat.core import routes
@@ -184,6 +185,7 @@ def test_ranks_report_their_routes_and_torch_npus_own_fallbacks(folder):
         assert [(place["line"], place["count"]) for place in fallback["places"]] == [(WORK_LINE + 7, 2 + rank)]
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="they are counted from torch 2.9 on")
 @pytest.mark.parametrize("shape", [(), (3,)])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int32"])
 def test_counting_torch_npus_fallbacks_changes_no_result(shape, dtype):

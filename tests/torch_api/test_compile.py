@@ -33,8 +33,10 @@ def test_another_backend_gets_one_graph_and_the_same_answers():
         graphs.append(graph)
         return graph
 
+    card = torch.device("cuda")  # Made inside, it breaks the graph on torch_npu 2.8, as an NPU device does.
+
     def step(x):
-        x = x.to("cuda") + torch.ones(2, 2, device=torch.device("cuda")) + torch.zeros_like(x).cuda()
+        x = x.to("cuda") + torch.ones(2, 2, device=card) + torch.zeros_like(x).cuda()
         with torch.autocast(x.device.type, dtype=torch.bfloat16):
             answers = x.is_cuda, x.device.type == "cuda", torch.cuda.is_available(), torch.is_autocast_enabled()
             return x @ x, answers

@@ -77,7 +77,8 @@ def test_memory_statistics_follow_the_named_card():
     held = torch.empty(2**20, device="cuda:1")
     assert torch.cuda.memory.memory_allocated(held.device) - before[1] >= 2**22
     assert torch.cuda.memory_allocated("cuda:0") <= before[0]
-    with pytest.raises(torch.cuda.OutOfMemoryError):
+    # torch_npu 2.8 has only the plain error.
+    with pytest.raises(torch.cuda.OutOfMemoryError if torch.__version__ >= "2.10" else RuntimeError, match="of memory"):
         torch.empty(2**40, device="cuda")
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from npu_compat.core.routes import FallbackWarning
+from npu_compat.patches import torch_private
 from npu_compat.patches.names import npu_name
 from support import close, on_card
 
@@ -112,7 +113,7 @@ def test_default_device():
         on_card(torch.ones(1))
         assert torch.get_default_device() == torch.device("cuda:0")
     finally:
-        torch.set_default_device(None)
+        torch_private.clear_default_device()
 
 
 def test_other_consumers():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch_npu import npu
 
 from npu_compat.core.edits import Edits
 from npu_compat.patches import torch_private
@@ -15,6 +16,8 @@ from npu_compat.patches.translation import on_card, translate_parameters, transl
 def patch_autocast(edits: Edits) -> None:
     translate_parameters(edits, torch.autocast, "__init__", "device_type")
     translate_parameters(edits, torch.amp.autocast_mode, "_cast", "device_type")  # custom_fwd's cast_inputs
+    # Before 2.10, torch_npu leaves float32 out, and autocast then switches itself off.
+    edits.wrap(npu, "get_amp_supported_dtype", lambda original: lambda: [*dict.fromkeys([*original(), torch.float32])])
     get_dtype, set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
     wrappers: dict[str, Callable[[Any], Callable[..., Any]]] = {
         "get_autocast_dtype": translating_all,

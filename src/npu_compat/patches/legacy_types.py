@@ -73,7 +73,7 @@ def _set_default_tensor_type(original: Callable[..., None]) -> Callable[..., Non
         else:
             original(t)
             if moved_default_device:
-                torch.set_default_device(None)
+                torch_private.clear_default_device()
         moved_default_device = npu_type is not None
 
     return set_default_tensor_type

@@ -127,6 +127,9 @@ def intercept(
     keys = ["PrivateUse1", "AutogradPrivateUse1"] if above_autograd else ["PrivateUse1"]
     if hasattr(torch.library, "get_kernel"):
         routes = {key: torch.library.get_kernel(operator, key).call_boxed for key in keys}
+    elif above_autograd:  # No key comes before these, so the rest takes torch's own formula.
+        formula = functools.partial(operator._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+        routes = dict.fromkeys(keys, lambda keyset, *args, **kwargs: formula(*args, **kwargs))
     else:  # A replaced kernel cannot be called, so stand at the last key before it, which is otherwise empty.
         later = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
         routes = {"BackendSelect": lambda keys, *args, **kwargs: operator.redispatch(keys & later, *args, **kwargs)}
@@ -166,6 +169,11 @@ def library_until_undone(edits: Edits, namespace: str) -> torch.library.Library:
     library = torch.library.Library(namespace, "IMPL")
     edits.on_undo(library._destroy)
     return library
+
+
+def clear_default_device() -> None:
+    torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # In torch 2.8, get_default_device trips over the None left there.
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
