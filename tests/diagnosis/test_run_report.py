@@ -189,7 +189,6 @@ def test_ranks_report_their_routes_and_torch_npus_own_fallbacks(folder):
 @pytest.mark.parametrize("shape", [(), (3,)])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int32"])
 def test_counting_torch_npus_fallbacks_changes_no_result(shape, dtype):
-    import torch
 
     from npu_compat.diagnosis.report.operators import count_cpu_fallbacks
 

@@ -9,6 +9,7 @@ from types import BuiltinFunctionType
 
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -134,6 +135,30 @@ def test_a_custom_operator_for_cuda_runs():
     assert twice(torch.ones(1).cuda()).item() == 2
     with pytest.raises(NotImplementedError):
         twice(torch.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_a_library_kernel_for_cuda_runs_until_the_npu_has_its_own():
+    library, one = torch.library.Library("npu_compat_library", "DEF"), torch.ones(1).cuda()
+    for name in ("later", "earlier"):
+        library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl("earlier", lambda x: x * 3, "PrivateUse1")
+    for name in ("later", "earlier"):
+        library.impl(name, lambda x: x * 2, "CUDA")
+    operators = torch.ops.npu_compat_library
+    assert (operators.later(one).item(), operators.earlier(one).item()) == (2, 3)
+    library.impl("later", lambda x: x * 4, "PrivateUse1")
+    assert operators.later(one).item() == 4
+
+
+def test_a_packed_sequence_is_cuda():
+    packed = nn.utils.rnn.pack_sequence([torch.ones(2, 1)])
+    assert packed.cuda().is_cuda and not packed.is_cuda
+
+
+def test_a_cards_type_is_plain_text_in_yaml():
+    kind = torch.ones(1).cuda().device.type
+    assert yaml.safe_dump([kind]) == yaml.dump([kind]) == "- cuda\n"
 
 
 def test_another_thread():

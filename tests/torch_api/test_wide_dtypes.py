@@ -115,6 +115,23 @@ def test_matrix_products_are_untouched_until_float64_reaches_a_card():
     """)
 
 
+def test_float64_from_a_safetensors_file(tmp_path):
+    source = """
+        import npu_compat, torch
+        from safetensors.torch import load_file, save_file
+        save_file({"x": torch.ones(2, 2, dtype=torch.double)}, "weights")
+        x = load_file("weights", device="cuda")["x"]
+        print((x @ x).tolist())
+    """
+    assert python(source, cwd=tmp_path).stdout == "[[2.0, 2.0], [2.0, 2.0]]\n"
+
+
+@pytest.mark.filterwarnings("ignore:npu_compat")
+def test_gradcheck():
+    x = torch.randn(2, 2, dtype=torch.double, device="cuda", requires_grad=True)
+    assert torch.autograd.gradcheck(lambda a: (a @ a).sin(), x)
+
+
 def test_one_notice_and_a_count_by_line():
     a = torch.eye(2, dtype=torch.double, device="cuda")
     with warnings.catch_warnings(record=True) as caught:

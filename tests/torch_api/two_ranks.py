@@ -42,8 +42,39 @@ def doubles(*values):
     return torch.tensor(values, dtype=torch.double, device="cuda")
 
 
+def check_sync_batch_norm():
+    data, rows = torch.arange(60.0).view(5, 4, 3).sin(), [slice(2), slice(2, 5)][RANK]
+    whole, inputs = nn.BatchNorm1d(4), data.clone().requires_grad_()
+    shared, share = nn.SyncBatchNorm(4, device="cuda"), data[rows].cuda().requires_grad_()
+    expected, out = whole(inputs), shared(share)
+    (expected * data.cos()).sum().backward()
+    (out * data[rows].cos().cuda()).sum().backward()
+    dist.all_reduce(shared.weight.grad)
+    close(out, expected[rows])
+    close(share.grad, inputs.grad[rows])
+    close(shared.weight.grad, whole.weight.grad)
+    close(shared.running_var, whole.running_var)
+
+
+def check_ddp_with_gradients_in_bf16():
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+    model = nn.parallel.DistributedDataParallel(network().cuda())
+    with pytest.raises(ValueError, match="bucket annotation"):
+        model.register_comm_hook(None, with_a_wrong_annotation)
+    model.register_comm_hook(None, bf16_compress_hook)
+    matches_one_process(model, tolerance=1e-2)
+
+
+def with_a_wrong_annotation(state, bucket: int):
+    return bucket
+
+
 def check_backend_spellings():
-    options = dist.ProcessGroupNCCL.Options()
+    assert dist.is_backend_available("nccl") and dist.is_backend_available("cpu:gloo,cuda:nccl")
+    assert "nccl" in dist.get_backend_config()
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    assert options.is_high_priority_stream
     for backend in (None, "NCCL", dist.Backend.NCCL, dist.Backend("nccl"), dist.get_backend(), "cuda:nccl", "hccl"):
         group = dist.new_group(backend=backend, pg_options=options)
         x = torch.tensor([RANK + 1.0], device="cuda")

@@ -25,7 +25,13 @@ PATCHES: tuple[Patch, ...] = (
         "device-parameters",
         "torch",
         "patches.device_parameters:apply",
-        "The default device, generators, `fork_rng`, generic streams and custom operators take CUDA devices.",
+        "The default device, generators, `fork_rng` and generic streams take CUDA devices.",
+    ),
+    Patch(
+        "custom-operators",
+        "torch",
+        "patches.custom_operators:apply",
+        "A Python kernel that is registered for CUDA through `torch.library` serves the NPU too.",
     ),
     Patch(
         "is-cuda",
@@ -38,6 +44,12 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.questions:patch_devices",
         'A card\'s type and name read "cuda" to application code; `cuda:N` and `npu:N` are equal and hash alike.',
+    ),
+    Patch(
+        "yaml",
+        "yaml",
+        "integrations.pyyaml:write_names_as_text",
+        "PyYAML writes a card's type and a group's backend as plain text.",
     ),
     Patch(
         "torch-cuda",

@@ -9,7 +9,7 @@ import torch.utils._device
 import torch.utils.checkpoint
 
 from npu_compat.core.edits import Edits
-from npu_compat.patches.translation import to_npu, translate_parameters, translating_all
+from npu_compat.patches.translation import translate_parameters, translating_all
 
 
 def apply(edits: Edits) -> None:
@@ -28,7 +28,6 @@ def apply(edits: Edits) -> None:
     edits.set(torch.UntypedStorage, "__new__", staticmethod(translating_all(torch.UntypedStorage.__new__)))
     for name in ("Generator", "Stream", "Event"):
         edits.set(torch, name, _translating_class(getattr(torch, name)))
-    edits.wrap(torch.library.CustomOpDef, "register_kernel", _register_kernel)
 
 
 def _translating_class(real: Any) -> type:
@@ -48,15 +47,3 @@ def _translating_class(real: Any) -> type:
 
     face = Face(real.__name__, (real,), {"__new__": new, "__module__": "torch", "__doc__": real.__doc__})
     return face  # type: ignore[no-any-return]
-
-
-def _register_kernel(original: Any) -> Any:
-    """A custom operator's kernel for CUDA also serves the NPU, unless that has its own."""
-
-    def register_kernel(self: Any, device_types: Any, *args: Any, **kwargs: Any) -> Any:
-        kinds = [device_types] if isinstance(device_types, str) else device_types
-        if kinds and "cuda" in kinds and "npu" not in self._backend_fns:
-            device_types = list(dict.fromkeys(map(to_npu, kinds)))
-        return original(self, device_types, *args, **kwargs)
-
-    return register_kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -46,8 +47,12 @@ def patch_backend(edits: Edits) -> None:
             if hasattr(module, name):
                 edits.wrap(module, name, _answering_nccl)
         edits.wrap(module, "is_nccl_available", _is_nccl_available)
+        edits.wrap(module, "is_backend_available", _is_backend_available)
     edits.wrap(dist.ProcessGroup, "_get_backend", translating_all)
-    edits.set(dist, "ProcessGroupNCCL", torch_npu._C._distributed_c10d.ProcessGroupHCCL)
+    hccl = torch_npu._C._distributed_c10d.ProcessGroupHCCL
+    edits.set(dist, "ProcessGroupNCCL", hccl)
+    edits.set(hccl.Options, "__init__", _taking_a_priority(hccl.Options.__init__))
+    edits.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _allowing_bf16_hooks)
 
 
 def _answering_nccl(original: Callable[..., str]) -> Callable[..., str]:
@@ -60,6 +65,29 @@ def _answering_nccl(original: Callable[..., str]) -> Callable[..., str]:
 
 def _is_nccl_available(original: Callable[[], bool]) -> Callable[[], bool]:
     return lambda: bool(torch_npu.distributed.is_hccl_available()) if sees_cuda() else original()
+
+
+def _is_backend_available(original: Callable[[str], bool]) -> Callable[[str], bool]:
+    return lambda backend: original(_respelled(backend, _TO_ASCEND) if sees_cuda() else backend)
+
+
+def _taking_a_priority(original: Callable[..., None]) -> Callable[..., None]:
+    def init(self: Any, is_high_priority_stream: bool = False) -> None:
+        original(self)
+        self.is_high_priority_stream = is_high_priority_stream
+
+    return init
+
+
+def _allowing_bf16_hooks(original: Callable[..., None]) -> Callable[..., None]:
+    """DDP knows them by name, and then asks for a CUDA build. HCCL reduces bf16."""
+
+    def check(self: Any, hook: Any) -> None:
+        nameless = functools.update_wrapper(functools.partial(hook), hook)
+        nameless.__name__ = "hook"  # type: ignore[attr-defined]
+        original(self, nameless)
+
+    return check
 
 
 def patch_meshes(edits: Edits) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from npu_compat.core.callers import IS_APPLICATION, sees_cuda
 from npu_compat.core.edits import Edits
 from npu_compat.patches import torch_private
 from npu_compat.patches.names import Alias, npu_name
-from npu_compat.patches.translation import NPU_OF, Device, device_code
+from npu_compat.patches.translation import NPU_OF, Device, device_code, on_card
 
 CUDA_TYPE = Alias("cuda", "npu")
 # Either spelling of a card, to the code of the NPU's spelling.
@@ -28,6 +29,8 @@ def patch_tensors(edits: Edits) -> None:
 
     for owner in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
         edits.set(owner, "is_cuda", property(is_cuda, doc=torch.Tensor.is_cuda.__doc__))
+    # It asks its data, and would be answered as torch is.
+    edits.set(PackedSequence, "is_cuda", property(lambda self: on_card(self.data) and sees_cuda()))
 
 
 def patch_devices(edits: Edits) -> None:

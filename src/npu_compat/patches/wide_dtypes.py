@@ -44,13 +44,17 @@ def would_narrow(tensor: object) -> bool:
 
 def notice(tensor: Any) -> Any:
     """Told of new tensors. Matrix products pay for the float64 check only once a program has such data on a card."""
-    global _float64_is_intercepted
     if not _float64_is_intercepted and on_card(tensor) and tensor.dtype is torch.float64 and tensor.dim():
-        with _lock:
-            if _edits is not None and not _float64_is_intercepted:
-                _intercept_float64(_edits)
-                _float64_is_intercepted = True
+        expect_float64()
     return tensor
+
+
+def expect_float64() -> None:
+    global _float64_is_intercepted
+    with _lock:
+        if _edits is not None and not _float64_is_intercepted:
+            _intercept_float64(_edits)
+            _float64_is_intercepted = True
 
 
 def _forget() -> None:

@@ -283,7 +283,7 @@ _OPERATORS = (
     KnownError(
         "float64",
         "The operator has no float64 kernel.",
-        "Use float32, or do this step on the CPU.",
+        "Use float32, or do this step on the CPU. npu_compat does that for matrix products after any `.double()`.",
         ("not implemented for DT_DOUBLE",),
         replaces="operator-refused",
     ),

@@ -7,13 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
+from . import sync_batch_norm
+
 _Kernel = Callable[..., Any]
 
 
 def _matmul_backward(
-    _: _Kernel, gradient: Tensor, left: Tensor, right: Tensor, wanted: Sequence[bool]
+    _: _Kernel, gradient: Tensor | None, left: Tensor, right: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     """torch_npu differentiates matmul as one operator."""
+    if gradient is None:
+        return None, None
     rows, columns = left, right
     if right.dim() == 1:
         columns, gradient = right.unsqueeze(-1), gradient.unsqueeze(-1)
@@ -39,10 +43,15 @@ def _histc(kernel: _Kernel, values: Tensor, *args: Any, **kwargs: Any) -> Tensor
     return kernel(values.double(), *args, **kwargs).to(values.dtype)
 
 
+def _instead(function: _Kernel) -> _Kernel:
+    return lambda _, *args: function(*args)
+
+
 # By name and overload. Each is handed the CPU kernel, then the arguments.
 SUBSTITUTES: dict[str, _Kernel] = {
     "matmul_backward": _matmul_backward,
     "_fused_adamw_": _fused_adamw,
     "_fused_adamw_.tensor_lr": _fused_adamw,
     "histc": _histc,
+    **{name: _instead(function) for name, function in sync_batch_norm.OPERATORS.items()},
 }
