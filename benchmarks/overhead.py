@@ -59,7 +59,8 @@ def start(*arguments, **options):
     environment = {**os.environ, "NPU_COMPAT": "0", "OMP_NUM_THREADS": "1"}
     paths = environment.get("PYTHONPATH", "").split(os.pathsep)
     environment["PYTHONPATH"] = os.pathsep.join(path for path in paths if "npu_compat/processes" not in path)
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    for variable in ("PYTHONDONTWRITEBYTECODE", "_NPU_COMPAT_CHILDREN"):
+        environment.pop(variable, None)
     command = [sys.executable, "-W", "ignore", *arguments]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
 

@@ -65,7 +65,7 @@ def write_repeated(clip, path, times):
 
 def fastest_seconds(task, openers, seconds):
     best, runs, deadline = [float("inf")] * len(openers), 0, time.process_time() + seconds
-    while runs < 3 or time.process_time() < deadline:
+    while runs < 10 or time.process_time() < deadline:
         runs += 1
         for position, opener in enumerate(openers):
             start = time.process_time()

@@ -53,8 +53,9 @@ def test_without_a_card_nothing_changes():
     assert done.stderr == ""
 
 
-def test_the_import_loads_no_torch():
-    python("import npu_compat, sys; assert npu_compat.status()['active'] and not {'torch', 'numpy'} & set(sys.modules)")
+def test_the_import_loads_nothing_heavy():
+    source = "import npu_compat as n, sys; print(n.status()['active'], {'torch', 'numpy', 'typing'} & {*sys.modules})"
+    assert python(source).stdout == "True set()\n"
 
 
 def test_switches():

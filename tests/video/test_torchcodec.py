@@ -13,6 +13,7 @@ from torchcodec.decoders import AudioDecoder, VideoDecoder, set_cuda_backend
 from torchcodec.encoders import AudioEncoder
 
 import npu_compat
+from npu_compat.video.cursor import Cursor
 from support import on_card
 from video_clips import SOUNDS, clip, number_of, numbers_of, sound
 
@@ -141,3 +142,19 @@ def test_a_refused_encoding_leaves_the_file_as_it_was(tmp_path):
     with pytest.raises(RuntimeError, match=r"sound\.mp3"):
         AudioEncoder(torch.zeros(100), sample_rate=12345).to_file(path)
     assert path.read_text() == "earlier"
+
+
+@pytest.mark.parametrize("name", ["plain.mp4", "fragmented.mp4", "phone-90.mp4", "phone-180.mp4", "ntsc.mkv"])
+def test_an_upright_mp4_gives_its_metadata_without_decoding(name, monkeypatch):
+    decoder, found = VideoDecoder(clip(name)), []
+    monkeypatch.setattr(Cursor, "find", lambda *place, find=Cursor.find: found.append(place) or find(*place))
+    assert bool(decoder.metadata.rotation) == name.startswith("phone")
+    assert (not found) == (name in ("plain.mp4", "fragmented.mp4"))
+
+
+@pytest.mark.parametrize("name", ["plain.mp4", "open-gop.mp4", "hevc.mkv", "av1.mp4", "edit-list.mp4", "vp9.webm"])
+def test_a_keyframe_read_first_and_alone_is_the_same_and_so_are_the_next(name):
+    every = VideoDecoder(clip(name))
+    for key in every._get_key_frame_indices().tolist()[:3]:
+        decoder = VideoDecoder(clip(name))
+        assert torch.equal(torch.stack([decoder[key], decoder[key + 1], decoder[key]]), every[:][[key, key + 1, key]])

@@ -6,7 +6,8 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, MutableMapping
 from types import ModuleType
-from typing import Any
+
+from npu_compat.core.light_typing import Any
 
 _ABSENT: Any = object()
 # These keep the originals on purpose: their patches name each place that is to change.

@@ -45,7 +45,7 @@ def driver_card_count() -> int | None:
 
 
 def has_card() -> bool:
-    return bool(device_files() or driver_card_count())
+    return bool(device_files() or is_emulated() or driver_card_count())
 
 
 def card_has_started() -> bool:

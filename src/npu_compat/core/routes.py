@@ -5,12 +5,16 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import Counter
-from typing import Any, Literal
 
 from npu_compat.core import callers
+from npu_compat.core.light_typing import Any
 
-# "changed" is for a request that is met another way, at no cost in speed or precision.
-Kind = Literal["cpu", "unfused", "eager", "precision", "changed"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal
+
+    # "changed" is for a request that is met another way, at no cost in speed or precision.
+    Kind = Literal["cpu", "unfused", "eager", "precision", "changed"]
 
 
 class FallbackWarning(UserWarning):

@@ -43,19 +43,32 @@ class Cursor:
         self._can_skip = self._header.codec == "h264" and not self._by_decoding_order
         self._packets: Iterator[Any] | None = None
         self._current: Decoded | None = None
-        self._at_start = at_start
+        self._at_start, self._is_new = at_start, True
         if timeline is None and track.container.format.flags & _NO_TIMESTAMPS:
             raise RuntimeError(f"{track.source.name} has no timestamps. Read it with seek_mode='exact', or decord.")
 
-    def find(self, pts: int, repeat: int = 0) -> Decoded | None:
-        """The first frame at or after this place, or None past the end."""
-        found = self._current
+    def find(self, pts: int, repeat: int = 0, *, alone: bool = False) -> Decoded | None:
+        """The first frame at or after this place, or None past the end. `alone` says that no other is wanted yet."""
+        if alone and self._is_new and (found := self._lone_keyframe(pts, repeat)):
+            return found
+        self._is_new, found = False, self._current
         if found is None or (found.pts, found.repeat) > (pts, repeat) or self._seeking_is_shorter(found, pts):
             found = self._restart_before(pts, wanted=pts)
         while found is not None and (found.pts, found.repeat) < (pts, repeat):
             found = self._next(pts)
         self._current = found
         return found
+
+    def _lone_keyframe(self, pts: int, repeat: int) -> Decoded | None:
+        """Drained from the decoder, which would hold it back behind later frames. The next read must seek again."""
+        self._is_new, timeline = False, self._timeline
+        if timeline is None or repeat or timeline.key_for(pts) != pts or not self.track.formats & {"mov", "matroska"}:
+            return None
+        if not self._seek(pts, pts) or self._packets is None:
+            return None
+        self._packets = itertools.islice(self._packets, 1)
+        found = self._next(pts)
+        return found if found is not None and found.pts == pts else None
 
     def find_on_screen(self, tick: int) -> Decoded | None:
         """The last frame to appear by `tick`. Stated durations can be wrong, so the frame after it decides."""

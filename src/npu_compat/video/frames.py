@@ -70,12 +70,13 @@ class Video:
     ) -> None:
         """`timeline` is one made earlier, or says whether to scan the file for one."""
         self.source, self._threads = source, threads
+        is_upright = source.is_upright_mp4()
         track = Track(source, "video", stream, threads)
         self.header, self.picture = track.header(), PictureHeader.of(track)
         with naming_errors(source):
             self.timeline = Timeline.scan(track) if timeline is True else None if timeline is False else timeline
         # PyAV shows the rotation on frames only. No other format stores one.
-        self._rotation: int | None = None if track.formats & {"mov", "matroska"} else 0
+        self._rotation: int | None = None if track.formats & {"mov", "matroska"} and not is_upright else 0
         self._last_read: tuple[int, int, int] | None = None
         self._warned: set[str] = set()
         self._state = PerProcess((Cursor(track, self.timeline, at_start=timeline is not True), Converter()))
@@ -104,9 +105,11 @@ class Video:
             for slot in order:
                 if indices[slot] != previous:
                     previous = indices[slot]
-                    found = self._find(cursor, previous)
+                    found = self._find(cursor, previous, alone=len(indices) == 1)
                     image = self._convert(converter, found, recipe_for)
-                if pixels is None:
+                if len(indices) == 1 and found.frame.format.name != "rgb24" and image.flags.c_contiguous:
+                    pixels = image[None]  # Converted, so no part of the decoder's own memory.
+                elif pixels is None:
                     pixels = np.empty((len(indices), *image.shape), np.uint8)
                 if image.shape != pixels.shape[1:]:
                     raise RuntimeError(
@@ -133,15 +136,16 @@ class Video:
             pixels = self._convert(converter, found, recipe_for)[None].copy()
         return Frames(pixels, *(np.array([self.header.seconds(ticks)]) for ticks in (found.pts, found.duration)))
 
-    def _find(self, cursor: Cursor, index: int) -> Decoded:
-        found = self._estimate(cursor, index) if self.timeline is None else self._look_up(cursor, self.timeline, index)
+    def _find(self, cursor: Cursor, index: int, alone: bool) -> Decoded:
+        timeline = self.timeline
+        found = self._estimate(cursor, index) if timeline is None else self._look_up(cursor, timeline, index, alone)
         if found is None:
             raise RuntimeError(self._ends_before(f"frame {index}"))
         return found
 
-    def _look_up(self, cursor: Cursor, timeline: Timeline, index: int) -> Decoded | None:
+    def _look_up(self, cursor: Cursor, timeline: Timeline, index: int, alone: bool) -> Decoded | None:
         place = timeline.place_of(index)
-        found = cursor.find(*place)
+        found = cursor.find(*place, alone=alone)
         if found is not None and (found.pts, found.repeat) != place:
             self._warn_once(
                 "missing",

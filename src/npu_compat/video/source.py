@@ -9,6 +9,7 @@ from typing import Any
 
 import av
 
+from npu_compat.video import mp4
 from npu_compat.video.notices import warn
 
 
@@ -27,10 +28,19 @@ class Source:
     def close(self) -> None:
         """Give back the file handle, if one is ours."""
 
+    def is_upright_mp4(self) -> bool:
+        """Asked before the container is opened."""
+        try:
+            file = self._input()
+            return not isinstance(file, str) and mp4.is_upright(file)
+        except OSError:  # Opening it will say why.
+            return False
+
     def open(self) -> Any:
         """A container at its start. Containers opened earlier must not be read again."""
         try:
-            return av.open(self._input(), "r", metadata_errors="ignore")
+            # FFmpeg decodes a frame or more only to learn their format.
+            return av.open(self._input(), "r", options={"skip_loop_filter": "all"}, metadata_errors="ignore")
         except (av.FFmpegError, OSError) as error:
             self.close()
             raise RuntimeError(f"Could not open input file: {self.name} {reason(error)}") from error

@@ -198,9 +198,9 @@ class VideoDecoder:
         return Recipe((*TO_RGB, *filters), assume_limited_range=fast_route)
 
     def _tensor(self, pixels: Any) -> torch.Tensor:
-        data = torch.from_numpy(pixels)
-        if self._card is not None:
-            data = data.to(self._card)
+        if self._card is None:  # NumPy moves an axis several times faster.
+            return torch.from_numpy(pixels.swapaxes(-1, -2).swapaxes(-2, -3) if self._channels_first else pixels)
+        data = torch.from_numpy(pixels).to(self._card)
         return data.movedim(-1, -3) if self._channels_first else data
 
     def _frame(self, frames: Frames) -> Frame:
