@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-import transformers
+import transformers.modeling_utils  # The patches wait for it.
 
 from npu_compat.core import routes
 from support import close, on_card

@@ -14,6 +14,7 @@ CACHED_PATTERNS = 8
 
 Sample = tuple[int, int, int, int]  # Start and end of its queries, then of its keys.
 Span = tuple[int, int]
+PlacedSpan = tuple[int, int, int, int]  # With its sample's first key, and how far each query's own key lies ahead.
 
 
 class Band(NamedTuple):
@@ -51,6 +52,14 @@ class Pattern(NamedTuple):
     spans: tuple[Span, ...] = ()  # Ranges of queries: in order, not empty, each inside one sample.
     span_sees: str = "prefix"
     window_cuts_spans: bool = False  # Whether the band's left edge hides a query's own span, too.
+
+    def placed_spans(self) -> list[PlacedSpan]:
+        samples, q_end, placed = iter(self.samples), 0, []
+        for start, end in self.spans:
+            while start >= q_end:
+                _, q_end, k_start, k_end = next(samples)
+            placed.append((start, end, k_start, k_end - q_end))
+        return placed
 
     def spans_by_sample(self) -> Iterator[tuple[Sample, tuple[Span, ...]]]:
         starts = [start for start, _ in self.spans]

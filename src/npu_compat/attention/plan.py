@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import bisect
 import functools
+import sys
 from collections.abc import Collection, Iterator
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import NamedTuple
 
-from npu_compat.attention.pattern import CACHED_PATTERNS, CAUSAL, UNBOUNDED, Band, Pattern
+from npu_compat.attention.pattern import CACHED_PATTERNS, CAUSAL, UNBOUNDED, Band, Pattern, PlacedSpan
 
 MAX_SEQUENCES = 1024
 MAX_TOKENS = 1_000_000
 # A sample's keys are copied for each piece that it is cut into. All copies stay within this multiple of the keys.
 KEY_BUDGET = 4
+_NO_MORE_SPANS = (sys.maxsize, sys.maxsize)
 
 
 class Launch(NamedTuple):
@@ -36,29 +38,25 @@ class Unplannable(Exception):
     """The operator cannot serve this pattern. The message names what it lacks."""
 
 
-class _Pass(NamedTuple):
+class _Pass:
     """Any number of sequences under one band."""
 
-    band: Band
-    queries: list[range]
-    keys: list[range]
-
-    def key_count(self) -> int:
-        return sum(map(len, self.keys))
+    def __init__(self, band: Band, queries: list[range], keys: list[range]) -> None:
+        self._band, self._rows = band, (queries, keys)
+        self._lengths = [list(map(len, rows)) for rows in self._rows]
+        self.key_count = sum(self._lengths[1])
 
     def launches(self) -> Iterator[Launch]:
-        q_ends, k_ends = ([0, *accumulate(map(len, rows))] for rows in (self.queries, self.keys))
         first = 0
-        while first < len(self.queries):
-            fitting = (bisect.bisect_right(ends, ends[first] + MAX_TOKENS) - 1 for ends in (q_ends, k_ends))
-            last = min(first + MAX_SEQUENCES, *fitting)
-            if last == first:
+        while first < len(self._rows[0]):
+            ends = [list(accumulate(lengths[first : first + MAX_SEQUENCES])) for lengths in self._lengths]
+            count = min(bisect.bisect_right(each, MAX_TOKENS) for each in ends)
+            if not count:
                 raise Unplannable(f"a sequence of over {MAX_TOKENS:,} tokens")
-            queries, keys = self.queries[first:last], self.keys[first:last]
-            q_lengths, k_lengths = list(map(len, queries)), list(map(len, keys))
-            band = self.band.within(max(q_lengths), max(k_lengths))
-            yield Launch(band, queries, keys, list(accumulate(q_lengths)), list(accumulate(k_lengths)))
-            first = last
+            own = slice(first, first + count)
+            band = self._band.within(*(max(lengths[own]) for lengths in self._lengths))
+            yield Launch(band, self._rows[0][own], self._rows[1][own], ends[0][:count], ends[1][:count])
+            first += count
 
 
 @functools.lru_cache(CACHED_PATTERNS)
@@ -71,18 +69,18 @@ def _span_passes(pattern: Pattern) -> tuple[list[_Pass], bool]:
     budget = KEY_BUDGET * sum(k_end - k_start for _, _, k_start, k_end in pattern.samples)
     is_causal, sees_prefix = pattern.band.right == 0, pattern.span_sees == "prefix"
     spans = _span_passes_alone(pattern)
-    spare = budget - sum(each.key_count() for each in spans)
+    spare = budget - sum(each.key_count for each in spans)
     # Only a causal sample can be cut: in any other, a piece's last query does not stand at its last key.
     if is_causal and (len(spans) == 1 or not sees_prefix):
         text = _text_pass(pattern)
-        if text.key_count() <= spare:
+        if text.key_count <= spare:
             return [text, *spans], False
     if is_causal and sees_prefix:
         return [_band_pass(pattern), _beyond_band_pass(pattern)], True
     if is_causal:
         return [_text_pass(pattern, _spans_to_overwrite(pattern, spare)), *spans], False
     everything = _band_pass(pattern)
-    if everything.key_count() > spare:
+    if everything.key_count > spare:
         raise Unplannable("many spans that see their prefix in attention that is not causal")
     return [everything, *spans], False
 
@@ -95,20 +93,23 @@ def _band_pass(pattern: Pattern) -> _Pass:
 
 def _text_pass(pattern: Pattern, overwritten: Collection[int] = ()) -> _Pass:
     """The causal pieces between spans. A piece runs on through each span whose start is in `overwritten`."""
-    text = _Pass(pattern.band, [], [])
-    left = pattern.band.left
-    for (q_start, q_end, k_start, k_end), spans in pattern.spans_by_sample():
+    queries, keys, left = [], [], pattern.band.left
+    spans = iter(pattern.spans)
+    start, end = next(spans, _NO_MORE_SPANS)
+    for q_start, q_end, k_start, k_end in pattern.samples:
         shift = k_end - q_end
-        piece = max(q_start, k_start - shift)
-        for start, end in (*spans, (q_end, q_end)):
-            if piece < start:
-                if start < end and start in overwritten:
-                    continue
-                text.queries.append(range(piece, start))
-                first = k_start if left == UNBOUNDED else max(k_start, piece + shift - left)
-                text.keys.append(range(first, start + shift))
-            piece = end
-    return text
+        piece = q_start if q_start + shift >= k_start else k_start - shift
+        while piece < q_end or start < q_end:
+            stop = start if start < q_end else q_end
+            if stop == q_end or piece == start or start not in overwritten:
+                if piece < stop:
+                    queries.append(range(piece, stop))
+                    first = k_start if left == UNBOUNDED else max(k_start, piece + shift - left)
+                    keys.append(range(first, stop + shift))
+                piece = end if start < q_end else q_end
+            if start < q_end:
+                start, end = next(spans, _NO_MORE_SPANS)
+    return _Pass(pattern.band, queries, keys)
 
 
 def _spans_to_overwrite(pattern: Pattern, keys_allowed: int) -> set[int]:
@@ -131,34 +132,35 @@ def _spans_to_overwrite(pattern: Pattern, keys_allowed: int) -> set[int]:
 
 def _span_passes_alone(pattern: Pattern) -> list[_Pass]:
     """Each span with all that it sees. A second pass takes the rows whose window starts inside their span."""
-    sees_prefix = pattern.span_sees == "prefix"
+    sees_prefix, placed = pattern.span_sees == "prefix", pattern.placed_spans()
     left = pattern.band.left if sees_prefix or pattern.window_cuts_spans else UNBOUNDED
-    spans, tails = _Pass(Band(left), [], []), _Pass(Band(), [], [])
-    for (_, q_end, k_start, k_end), own in pattern.spans_by_sample():
-        shift = k_end - q_end
-        for start, end in own:
-            first = k_start if sees_prefix else start + shift
-            if left != UNBOUNDED:
-                first = max(first, start + shift - left)
-                if start + left + 1 < end and not pattern.window_cuts_spans:
-                    tails.queries.append(range(start + left + 1, end))
-                    tails.keys.append(range(start + shift, end + shift))
-            spans.queries.append(range(start, end))
-            spans.keys.append(range(first, end + shift))
-    return [spans, tails] if tails.queries else [spans]
+    if not sees_prefix:
+        keys = [range(start + shift, end + shift) for start, end, _, shift in placed]
+    elif left == UNBOUNDED:
+        keys = [range(k_start, end + shift) for _, end, k_start, shift in placed]
+    else:
+        keys = [range(max(k_start, start + shift - left), end + shift) for start, end, k_start, shift in placed]
+    spans = _Pass(Band(left), list(starmap(range, pattern.spans)), keys)
+    if not (long := _longer_than_the_window(pattern, left)):
+        return [spans]
+    tails = [range(start + left + 1, end) for start, end, _, _ in long]
+    return [spans, _Pass(Band(), tails, [range(start + shift, end + shift) for start, end, _, shift in long])]
+
+
+def _longer_than_the_window(pattern: Pattern, left: int) -> list[PlacedSpan]:
+    if left == UNBOUNDED or pattern.window_cuts_spans:
+        return []
+    return [span for span in pattern.placed_spans() if span[0] + left + 1 < span[1]]
 
 
 def _beyond_band_pass(pattern: Pattern) -> _Pass:
     """The pairs within spans that the causal band leaves out. They form triangles, so this pass is causal too."""
-    triangles = _Pass(CAUSAL, [], [])
-    left = UNBOUNDED if pattern.window_cuts_spans else pattern.band.left
-    for (_, q_end, _, k_end), spans in pattern.spans_by_sample():
-        shift = k_end - q_end
-        for start, end in spans:
-            if end - start > 1:  # The keys ahead, which precede their query when both run backwards.
-                triangles.queries.append(range(end - 2, start - 1, -1))
-                triangles.keys.append(range(end - 1 + shift, start + shift, -1))
-            if left != UNBOUNDED and start + left + 1 < end:  # The keys behind the window.
-                triangles.queries.append(range(start + left + 1, end))
-                triangles.keys.append(range(start + shift, end + shift - left - 1))
-    return triangles
+    queries, keys, left = [], [], pattern.band.left
+    for start, end, _, shift in pattern.placed_spans():
+        if end - start > 1:  # The keys ahead, which precede their query when both run backwards.
+            queries.append(range(end - 2, start - 1, -1))
+            keys.append(range(end - 1 + shift, start + shift, -1))
+    for start, end, _, shift in _longer_than_the_window(pattern, left):  # The keys behind the window.
+        queries.append(range(start + left + 1, end))
+        keys.append(range(start + shift, end + shift - left - 1))
+    return _Pass(CAUSAL, queries, keys)

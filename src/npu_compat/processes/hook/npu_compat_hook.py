@@ -28,7 +28,7 @@ class _Trigger:
         found = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
         return next(filter(None, found), None)
 
-    def find_distributions(self, context: "Any" = None) -> "list[object]":
+    def find_distributions(self, context: "Any" = None) -> "list[Any]":
         name = getattr(context, "name", None) or ""
         if name.lower().replace("-", "_") not in SUPPLIED or not self._fire():
             return []
