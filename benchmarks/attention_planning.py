@@ -7,7 +7,6 @@ A pattern is planned once, for all layers. Every cache is emptied before each ru
 
 import itertools
 import random
-import statistics
 import time
 
 from npu_compat.attention.pattern import CAUSAL, Band, Pattern, checked_spans, packed_samples
@@ -39,10 +38,10 @@ def main():
     cases = {"causal": (CAUSAL, (), "prefix"), "window of 16": (Band(15, 0), (), "prefix")}
     for count, sees in itertools.product((1, 3), ("prefix", "itself")):
         cases[f"{count * SAMPLES:,} spans, `{sees}`"] = (CAUSAL, images(bounds, count), sees)
-    print(f"| Pattern | Launches | Milliseconds, median of {RUNS} |\n|---|--:|--:|")
+    print(f"| Pattern | Launches | Milliseconds, best of {RUNS} |\n|---|--:|--:|")
     for name, case in cases.items():
         seconds, launches = zip(*(plan_from_scratch(bounds, *case) for _ in range(RUNS)), strict=True)
-        print(f"| {name} | {launches[0]} | {statistics.median(seconds) * 1e3:.1f} |")
+        print(f"| {name} | {launches[0]} | {min(seconds) * 1e3:.1f} |")
 
 
 if __name__ == "__main__":
