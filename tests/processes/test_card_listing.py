@@ -1,5 +1,6 @@
 """The nvidia-smi stand-in and ``npu-compat devices``."""
 
+import json
 import os
 
 import pytest
@@ -126,3 +127,9 @@ def test_devices_says_why_there_is_none():
     assert done.stdout == "0\n"
     assert "no Ascend card" in done.stderr
     assert "UUID" in cli("devices", env=card_environment(CUDA_VISIBLE_DEVICES="GPU-1"), status=1).stderr
+
+
+def test_devices_as_json():
+    listed = json.loads(cli("devices", "--json", env=card_environment(CUDA_VISIBLE_DEVICES=1)).stdout)
+    assert (listed["version"], listed["emulated"]) == (1, True)
+    assert [(card["index"], card["name"]) for card in listed["cards"]] == [(1, "Ascend910B3")]

@@ -10,19 +10,26 @@ from npu_compat.cli import output
 from npu_compat.core import hardware
 from npu_compat.processes import cards, visible_devices
 
+_JSON_VERSION = 1
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--count", action="store_true", help="print only how many there are")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--count", action="store_true", help="print only how many there are")
+    form.add_argument("--json", action="store_true", help="print the cards as JSON")
+
+
+def _cards_at(ids: tuple[int, ...]) -> list[cards.Card]:
+    found = {card.index: card for card in cards.list_cards(memory=True)} if ids else {}
+    return [found.get(index) or cards.Card(index, "unknown") for index in ids]
 
 
 def _print_cards(ids: tuple[int, ...]) -> None:
-    found = {card.index: card for card in cards.list_cards(memory=True)}
     rows = [("Device", "Card", "Name", "Memory used", "Health")]
-    for position, index in enumerate(ids):
-        card = found.get(index) or cards.Card(index, "unknown")
+    for position, card in enumerate(_cards_at(ids)):
         name = f"{card.name} (emulated)" if hardware.is_emulated() else card.name
         memory = f"{card.memory_used_mib} / {card.memory_total_mib} MiB" if card.memory_total_mib else "unknown"
-        rows.append((f"cuda:{position}", str(index), name, memory, card.health or "unknown"))
+        rows.append((f"cuda:{position}", str(card.index), name, memory, card.health or "unknown"))
     output.print_table(rows, {"OK": "green", "Warning": "yellow", "Alarm": "red", "Critical": "red"})
 
 
@@ -31,6 +38,9 @@ def run(options: argparse.Namespace) -> int:
     chosen = visible_devices.selection(os.environ, card_count)
     if options.count:
         print(len(chosen.ids))
+    elif options.json:
+        listed = [card._asdict() for card in _cards_at(chosen.ids)]
+        output.print_json({"emulated": hardware.is_emulated(), "cards": listed}, _JSON_VERSION)
     elif chosen.ids:
         _print_cards(chosen.ids)
     remark = (chosen.error or chosen.notice) if card_count else hardware.NO_CARD
