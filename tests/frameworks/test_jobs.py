@@ -54,6 +54,15 @@ def test_torchrun_starts_a_rank_for_each_gpu():
     assert run(*launcher, "printenv", "WORLD_SIZE", env=layered()).stdout == "2\n2\n"
 
 
+def test_two_launchers_make_one_job_as_two_machines_would(tmp_path):
+    job = "import torch; d = torch.distributed; d.init_process_group('nccl'); x = torch.ones(1).cuda()"
+    (tmp_path / "job.py").write_text(f"{job}; d.all_reduce(x); assert x == 2; d.destroy_process_group(); print('ok')")
+    launcher = f"{command('torchrun')} --nnodes=2 --master-addr=127.0.0.1 --master-port={free_port()}"
+    nodes = [f"CUDA_VISIBLE_DEVICES={n} {launcher} --nproc-per-node=gpu --node-rank={n} job.py" for n in (0, 1)]
+    done = run("sh", "-c", f"{nodes[0]} & {nodes[1]} && wait $!", env=layered(), cwd=tmp_path)
+    assert done.stdout.count("ok") == 2
+
+
 def test_accelerate_launch_with_trainer(tmp_path):
     launcher = [command("accelerate"), "launch", "--multi_gpu", "--num_processes=2", "--gpu_ids=1,0"]
     script = JOBS / "accelerate_and_trainer.py"
