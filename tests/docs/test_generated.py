@@ -1,4 +1,4 @@
-"""docs/support.md says what the tables say."""
+"""The generated parts of the docs say what the code says."""
 
 import runpy
 
@@ -18,3 +18,8 @@ def test_the_page_is_current():
         assert PAGE.partition(heading)[0] == written.partition(heading)[0], REMEDY
     else:
         assert written == PAGE, REMEDY
+
+
+def test_the_picture_of_the_masks_is_current():
+    drawing = runpy.run_path(str(REPOSITORY / "scripts" / "draw_masks.py"))
+    assert drawing["PICTURE"].read_text() == drawing["picture"](), "run `python scripts/draw_masks.py`"
