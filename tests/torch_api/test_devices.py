@@ -12,6 +12,7 @@ import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from torch import nn
 
 from npu_compat.core.routes import FallbackWarning
@@ -159,6 +160,14 @@ def test_a_packed_sequence_is_cuda():
 def test_a_cards_type_is_plain_text_in_yaml():
     kind = torch.ones(1).cuda().device.type
     assert yaml.safe_dump([kind]) == yaml.dump([kind]) == "- cuda\n"
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_cards_type_is_plain_text_in_omegaconf():
+    kind = torch.ones(1).cuda().device.type
+    config = OmegaConf.create({"made": kind, "replaced": "cpu", "listed": [kind]})
+    config.replaced = config.added = kind
+    assert OmegaConf.to_yaml(config) == "made: cuda\nreplaced: cuda\nlisted:\n- cuda\nadded: cuda\n"
 
 
 def test_another_thread():

@@ -48,8 +48,14 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "yaml",
         "yaml",
-        "integrations.pyyaml:write_names_as_text",
+        "integrations.config_files:pyyaml",
         "PyYAML writes a card's type and a group's backend as plain text.",
+    ),
+    Patch(
+        "omegaconf",
+        "omegaconf",
+        "integrations.config_files:omegaconf",
+        "OmegaConf and Hydra store a card's type and a group's backend as plain text.",
     ),
     Patch(
         "torch-cuda",
