@@ -140,12 +140,13 @@ def test_the_largest_needed_buffer_size_is_repeated(ending):
         FAILED_RUN.replace("\n", "\r").encode(),
         FAILED_RUN.replace("loading", "10%\r50%\r100%").encode(),
         FAILED_RUN.replace("out of", "\x1b[1;31m\x1b[Kout\x1b[m of").replace("5070", "\x1b[36m5070").encode(),
+        FAILED_RUN.replace(" ", "\xa0").encode(),
         b"\0" * 5000 + FAILED_RUN.encode(),
         gzip.compress(FAILED_RUN.encode("utf-16")),
         bz2.compress(FAILED_RUN.encode()),
         lzma.compress(FAILED_RUN.encode()),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_the_form_of_a_log_changes_nothing(explain, data):
     status, printed = explain(data, "--json")

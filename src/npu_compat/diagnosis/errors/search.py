@@ -83,15 +83,20 @@ def _whole_lines(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
     yield rest, False
 
 
+def _plain(text: bytes) -> bytes:
+    """Without a terminal's colours, and without the no-break spaces of a log copied from a web page."""
+    return _COLOUR.sub(b"", text).replace(b"\xc2\xa0", b" ")
+
+
 def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]:
     """The piece without colour, and where each error shows in it, by a fragment (True) or by a code."""
     # With their digits made alike, a log's lines fall into a few shapes. Only those are searched for everything.
-    shapes = _COLOUR.sub(b"", b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
+    shapes = _plain(b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
     candidates = [(fragment, error) for fragment, shape, error in _FRAGMENTS if shape in shapes]
     has_code = b"000000" in shapes and _CODE.search(shapes)
     if not candidates and not has_code:
         return piece, []
-    piece = _COLOUR.sub(b"", piece)
+    piece = _plain(piece)
     found = []
     for fragment, error in candidates:
         at = piece.find(fragment)
