@@ -71,6 +71,14 @@ def test_recurrent_layers(layer):
     agree(lambda x: copy.deepcopy(layer).to(x.device)(x)[0], torch.randn(5, 2, 3))
 
 
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+@pytest.mark.parametrize("product", [torch.mm, torch.matmul, lambda a, b: torch.addmm(b[0], a, b, beta=0)])
+def test_16_bit_products_are_summed_in_float32_and_rounded_once(product, dtype):
+    left, right = torch.randint(-9, 9, (3, 3000)).to(dtype), torch.randint(-9, 9, (3000, 5)).to(dtype)
+    result = product(left.npu(), right.npu())
+    assert result.dtype == dtype and torch.equal(result.cpu(), (left.long() @ right.long()).to(dtype))
+
+
 def test_out_arguments_are_resized_and_written():
     x = torch.randn(3, 4)
     values, indices = torch.empty(0, device="npu"), torch.empty(0, dtype=torch.long, device="npu")

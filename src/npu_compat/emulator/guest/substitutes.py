@@ -1,15 +1,25 @@
-"""ATen operators whose CPU kernel is missing, or does not behave like the card's."""
+"""ATen operators whose CPU kernel is missing, is too slow, or does not behave like the card's."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import sync_batch_norm
 
 _Kernel = Callable[..., Any]
+
+
+def _in_float32(product: _Kernel, *args: Any, **kwargs: Any) -> Tensor:
+    """The card sums 16-bit products in float32. Widening them first is far faster on a CPU without such types."""
+    dtype, *others = {arg.dtype for arg in args if isinstance(arg, Tensor)}
+    if others or dtype not in (torch.half, torch.bfloat16):
+        return product(*args, **kwargs)
+    return product(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args), **kwargs).to(dtype)
 
 
 def _matmul_backward(
@@ -25,9 +35,10 @@ def _matmul_backward(
         rows, gradient = left.unsqueeze(0), gradient.unsqueeze(-2)
     if columns.dim() == 2:  # One product, instead of one for each batch and then their sum.
         rows, gradient = rows.flatten(0, -2), gradient.flatten(0, -2)
+    product = functools.partial(_in_float32, torch.matmul)
     return (
-        (gradient @ columns.mH).sum_to_size(rows.shape).reshape(left.shape) if wanted[0] else None,
-        (rows.mH @ gradient).sum_to_size(columns.shape).reshape(right.shape) if wanted[1] else None,
+        product(gradient, columns.mH).sum_to_size(rows.shape).reshape(left.shape) if wanted[0] else None,
+        product(rows.mH, gradient).sum_to_size(columns.shape).reshape(right.shape) if wanted[1] else None,
     )
 
 
@@ -49,6 +60,7 @@ def _instead(function: _Kernel) -> _Kernel:
 
 # By name and overload. Each is handed the CPU kernel, then the arguments.
 SUBSTITUTES: dict[str, _Kernel] = {
+    **dict.fromkeys(("matmul", "mm", "bmm", "addmm", "baddbmm"), _in_float32),
     "matmul_backward": _matmul_backward,
     "_fused_adamw_": _fused_adamw,
     "_fused_adamw_.tensor_lr": _fused_adamw,
