@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ def _matmul_backward(
         rows, gradient = left.unsqueeze(0), gradient.unsqueeze(-2)
     if columns.dim() == 2:  # One product, instead of one for each batch and then their sum.
         rows, gradient = rows.flatten(0, -2), gradient.flatten(0, -2)
-    product = functools.partial(_in_float32, torch.matmul)
+    product = functools.partial(_in_float32, operator.matmul)
     return (
         product(gradient, columns.mH).sum_to_size(rows.shape).reshape(left.shape) if wanted[0] else None,
         product(rows.mH, gradient).sum_to_size(columns.shape).reshape(right.shape) if wanted[1] else None,
