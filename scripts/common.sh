@@ -8,7 +8,7 @@ die() {
   exit 2
 }
 
-# The environment for a stack: $VENV, or else .venv, .venv-2.10 or .venv-2.8 in the repository.
+# The environment for a stack: $VENV, or else a folder such as .venv or .venv-2.10 in the repository.
 environment_of() {
   local suffix=-$1
   [[ $1 == "$default_stack" ]] && suffix=

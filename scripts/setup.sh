@@ -3,7 +3,7 @@
 #
 #   scripts/setup.sh                  torch 2.13 and transformers 5, in .venv
 #   scripts/setup.sh --example        the same, with only what examples/finetune.py needs
-#   scripts/setup.sh --stack 2.10     torch 2.10 (or 2.8) and transformers 4.57, in .venv-2.10; needs micromamba
+#   scripts/setup.sh --stack 2.10     torch 2.10 (or 2.8, 2.7) and transformers 4.57, in .venv-2.10; needs micromamba
 #
 # VENV names another folder, and PYTHON another Python than python3.
 set -euo pipefail
@@ -13,8 +13,8 @@ stack=$default_stack wanted=test
 case "$*" in
   "" | "--stack $default_stack") ;;
   --example) wanted=example ;;
-  "--stack 2.10" | "--stack 2.8") stack=$2 wanted=older-stacks ;;
-  *) die "takes --example, or --stack and one of $default_stack, 2.10 and 2.8; not '$*'" ;;
+  "--stack 2.10" | "--stack 2.8" | "--stack 2.7") stack=$2 wanted=older-stacks ;;
+  *) die "takes --example, or --stack and one of $default_stack, 2.10, 2.8 and 2.7; not '$*'" ;;
 esac
 [[ $(uname) == Linux ]] || die "the emulator runs only on Linux, like torch_npu. Use a Linux container, or WSL."
 environment=$(environment_of "$stack")
@@ -27,8 +27,11 @@ make_environment() {
   fi
   command -v micromamba >/dev/null ||
     die "torch $stack and its torchvision come from conda-forge, which needs micromamba on PATH: see https://mamba.readthedocs.io"
+  local build="$stack.0=cpu_generic*"
+  # The later builds of 2.7.1 use another pybind11 ABI than torch_npu's wheel.
+  [[ $stack != 2.7 ]] || build="2.7.1=cpu_generic_py311_*_2"
   micromamba create --quiet --yes --prefix "$environment" --override-channels --channel conda-forge \
-    python=3.11 pip "pytorch=$stack.0=cpu_generic*" "torchvision=*=cpu*"
+    python=3.11 pip "pytorch=$build" "torchvision=*=cpu*"
 }
 
 install() {

@@ -2,7 +2,7 @@
 # Sets up what is needed, then runs the tests on two emulated cards. Other arguments go to pytest.
 #
 #   scripts/test.sh                   the whole suite, on torch 2.13 and transformers 5
-#   scripts/test.sh --stack 2.10      the single-process tests, on torch 2.10 (or 2.8) and transformers 4.57
+#   scripts/test.sh --stack 2.10      the single-process tests, on torch 2.10 (or 2.8, 2.7) and transformers 4.57
 #   scripts/test.sh -n 0 tests/video  one folder, in one process
 set -euo pipefail
 . "$(dirname "$0")/common.sh"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from npu_compat import catalog
 from npu_compat.core import callers, hardware, routes, settings
 from npu_compat.core.edits import Edits
-from npu_compat.core.light_typing import Any
 from npu_compat.core.table import PatchTable
 
 _STATUS_VERSION = 1

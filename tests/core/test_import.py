@@ -25,7 +25,14 @@ def status(**options):
 
 
 def test_the_public_names():
-    assert sorted(npu_compat.__all__) == ["__version__", "activate", "deactivate", "report", "status"]
+    assert sorted(npu_compat.__all__) == [
+        "FallbackWarning",
+        "__version__",
+        "activate",
+        "deactivate",
+        "report",
+        "status",
+    ]
 
 
 def test_no_patch_failed_in_this_process():
@@ -54,7 +61,7 @@ def test_without_a_card_nothing_changes():
 
 
 def test_the_import_loads_nothing_heavy():
-    source = "import npu_compat as n, sys; print(n.status()['active'], {'torch', 'numpy', 'typing'} & {*sys.modules})"
+    source = "import npu_compat as n, sys; print(n.status()['active'], {'torch', 'numpy'} & {*sys.modules})"
     assert python(source).stdout == "True set()\n"
 
 

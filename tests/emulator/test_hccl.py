@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from npu_compat.emulator import session, sessions
-from support import card_environment, torchrun
+from support import JOBS, card_environment, torchrun
 
 # A rank that calls HCCL's C interface, and so starts at once.
 RANK = """
@@ -57,7 +57,7 @@ def two_ranks(*sources, **variables):
 @pytest.mark.ranks
 def test_every_collective():
     with session(3, card_environment()) as environment:
-        done = torchrun(Path(__file__).with_name("collectives_job.py"), ranks=3, env=environment)
+        done = torchrun(JOBS / "collectives.py", ranks=3, env=environment)
         counts = sessions.tally(environment)["collective"]
         assert not list(Path(environment["NPU_COMPAT_EMULATED_FOLDER"]).glob("hccl-*-*-*-?"))
     assert done.stdout.count("is done") == 3

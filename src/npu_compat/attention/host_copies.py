@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
-from npu_compat.patches import torch_private
 
 _INTEGERS = (torch.int32, torch.int64)
 _KEPT = 16

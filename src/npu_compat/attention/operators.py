@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import dispatcher
 from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
 from npu_compat.attention.plan import MAX_TOKENS
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
-from npu_compat.patches import torch_private
 
 _MAX_HEADS = 256
 _MAX_HEAD_SIZE = 768
@@ -53,7 +53,7 @@ def is_on_fusing_card(tensor: Tensor) -> bool:
 
 @functools.cache
 def takes(operator: str, argument: str) -> bool:
-    arguments = torch_private.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
+    arguments = dispatcher.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
     return any(each.name == argument for each in arguments)
 
 

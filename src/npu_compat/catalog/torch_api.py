@@ -46,18 +46,6 @@ PATCHES: tuple[Patch, ...] = (
         'A card\'s type and name read "cuda" to application code; `cuda:N` and `npu:N` are equal and hash alike.',
     ),
     Patch(
-        "yaml",
-        "yaml",
-        "integrations.config_files:pyyaml",
-        "PyYAML writes a card's type and a group's backend as plain text.",
-    ),
-    Patch(
-        "omegaconf",
-        "omegaconf",
-        "integrations.config_files:omegaconf",
-        "OmegaConf and Hydra store a card's type and a group's backend as plain text.",
-    ),
-    Patch(
         "torch-cuda",
         "torch",
         "patches.cuda_api:apply",
@@ -86,30 +74,6 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.serialization:apply",
         "`torch.load` takes CUDA in `map_location`, and opens checkpoints written on a GPU; tensors on a card pickle.",
-    ),
-    Patch(
-        "safetensors",
-        "safetensors",
-        "integrations.safetensors:apply",
-        '`safe_open`, `load_file` and `load_model` take `device="cuda"`.',
-    ),
-    Patch(
-        "wide-dtypes",
-        "torch",
-        "patches.wide_dtypes:apply",
-        "A cast to float64 gives float64, and float64 or complex operators that the card refuses go another way.",
-    ),
-    Patch(
-        "torch-compile",
-        "torch",
-        "patches.compilation:apply",
-        "`torch.compile` runs eagerly where the NPU has no working backend.",
-    ),
-    Patch(
-        "dynamo",
-        "torch._dynamo",
-        "patches.dynamo:apply",
-        "Code that is really compiled has no graph break at our wrappers, and gets the same answers about its device.",
     ),
     Patch(
         "torchscript",

@@ -6,8 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, MutableMapping
 from types import ModuleType
-
-from npu_compat.core.light_typing import Any
+from typing import Any
 
 _ABSENT: Any = object()
 # These keep the originals on purpose: their patches name each place that is to change.

@@ -8,8 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-
-from npu_compat.core.light_typing import Any
+from typing import Any
 
 
 class ImportWatch:

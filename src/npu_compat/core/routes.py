@@ -5,16 +5,13 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import Counter
+from typing import Any, Literal
 
 from npu_compat.core import callers
-from npu_compat.core.light_typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Literal
-
-    # "changed" is for a request that is met another way, at no cost in speed or precision.
-    Kind = Literal["cpu", "unfused", "eager", "precision", "changed"]
+# "changed" is a request that is met another way for free. "costly" takes more time or memory than on CUDA, for a reason
+# that the first three kinds do not name.
+Kind = Literal["cpu", "unfused", "eager", "costly", "precision", "changed"]
 
 
 class FallbackWarning(UserWarning):

@@ -7,11 +7,11 @@ import sys
 import threading
 import warnings
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from npu_compat.core import hardware, settings
 from npu_compat.core.edits import Edits, rebind_early_imports
 from npu_compat.core.import_watch import ImportWatch
-from npu_compat.core.light_typing import NamedTuple
 
 # Either one imports the other part-way through, so neither is whole until both have ended.
 _TORCH_STACK = ("torch", "torch_npu")
@@ -25,7 +25,11 @@ class Patch(NamedTuple):
 
 
 class Skip(Exception):
-    """Raised by a patch that does not apply here. The message is the reason."""
+    """Raised by a patch that is not needed here, so the user loses nothing. The message is the reason."""
+
+
+class Lost(Exception):
+    """Raised by a patch that is needed, but whose library no longer has what it changes. The user is warned."""
 
 
 class Conflict(RuntimeError):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch_npu import npu
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
-from npu_compat.patches import torch_private
 from npu_compat.patches.translation import on_card, translate_parameters, translating_all
 
 

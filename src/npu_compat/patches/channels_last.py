@@ -46,7 +46,7 @@ def _restride(tensor: torch.Tensor, layout: torch.memory_format) -> torch.Tensor
         return tensor
     if on_card(tensor):
         routes.fallback(
-            "changed",
+            "costly",
             "channels_last",
             "channels_last is honoured, but the NPU's kernels convert it back, so it costs time instead of saving it.",
         )

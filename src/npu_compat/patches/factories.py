@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from npu_compat.ascend import dispatcher, torch_private
 from npu_compat.core.edits import Edits
-from npu_compat.patches import channels_last, torch_private, wide_dtypes
+from npu_compat.patches import channels_last, wide_dtypes
 from npu_compat.patches.translation import NPU_OF, Device, device_code, to_npu
 
 # These are bound by hand in torch, so no operator's schema names them.
@@ -18,7 +19,7 @@ _WITHOUT_SCHEMA = {"asarray", "new", "new_tensor"}
 
 def apply(edits: Edits) -> None:
     like = _known_to_later_subclasses(frozenset(_subclasses(torch.Tensor)))
-    for name in sorted(torch_private.operators_with_a_device_keyword() | _WITHOUT_SCHEMA):
+    for name in sorted(dispatcher.operators_with_a_device_keyword() | _WITHOUT_SCHEMA):
         module, short = (torch.fft, name.removeprefix("fft_")) if name.startswith("fft_") else (torch, name)
         if isinstance(vars(module).get(short), BuiltinFunctionType):
             torch_private.wrap_builtin(edits, module, short, like if name.endswith("_like") else _factory)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.callers import sees_cuda
 from npu_compat.core.edits import Edits
-from npu_compat.patches import torch_private, wide_dtypes
+from npu_compat.patches import wide_dtypes
 from npu_compat.patches.names import Alias
 from npu_compat.patches.translation import to_npu
 

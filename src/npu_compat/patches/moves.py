@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
-from npu_compat.patches import channels_last, torch_private, wide_dtypes
+from npu_compat.patches import channels_last, wide_dtypes
 from npu_compat.patches.translation import NPU_OF, Device, device_code, to_npu, translate_parameters, translating_all
 
 _NOT_GIVEN: Any = object()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.callers import IS_APPLICATION, sees_cuda
 from npu_compat.core.edits import Edits
-from npu_compat.patches import torch_private
 from npu_compat.patches.names import Alias, npu_name
 from npu_compat.patches.translation import NPU_OF, Device, device_code, on_card
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from npu_compat.ascend import dispatcher, torch_private
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.patches import torch_private
 from npu_compat.patches.translation import on_card
 
 _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
@@ -39,8 +39,8 @@ def apply(edits: Edits) -> None:
         ("all_reduce", _functional_all_reduce),
         ("reduce_scatter_tensor", _functional_reduce_scatter),
     ):
-        for operator in torch_private.overloads("_c10d_functional", name):
-            torch_private.intercept(edits, operator, lambda tensor, *rest: _is_float64(tensor), compute)
+        for operator in dispatcher.overloads("_c10d_functional", name):
+            dispatcher.intercept(edits, operator, lambda tensor, *rest: _is_float64(tensor), compute)
 
 
 def _listed(tensors: Any) -> list[torch.Tensor]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
-from npu_compat.patches import torch_private
 from npu_compat.patches.names import npu_name
 
 Device = torch.device

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from npu_compat.ascend import dispatcher, torch_private
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.patches import torch_private
 from npu_compat.patches.translation import on_card
 
 # From torch_npu's API tables and from reported errors.
@@ -33,8 +33,8 @@ def apply(edits: Edits) -> None:
     torch_private.wrap_tensor_method(edits, "double", _double)
     for name, compute in (("index", _by_parts), ("gather", _by_parts), ("index_add", _on_cpu), ("index_add_", _on_cpu)):
         for operator in _overloads(name):
-            way = _on_cpu if torch_private.written_arguments(operator) else compute
-            torch_private.intercept(edits, operator, _is_complex, functools.partial(way, operator))
+            way = _on_cpu if dispatcher.written_arguments(operator) else compute
+            dispatcher.intercept(edits, operator, _is_complex, functools.partial(way, operator))
 
 
 def would_narrow(tensor: object) -> bool:
@@ -64,17 +64,17 @@ def _forget() -> None:
 
 def _overloads(name: str) -> list[Any]:
     """All but the forms for named dimensions, which only call the others."""
-    return [form for form in torch_private.overloads("aten", name) if "dimname" not in form.name()]
+    return [form for form in dispatcher.overloads("aten", name) if "dimname" not in form.name()]
 
 
 def _intercept_float64(edits: Edits) -> None:
     for name in _NO_FLOAT64:
         for operator in _overloads(name):
-            torch_private.intercept(edits, operator, _is_float64, functools.partial(_on_cpu, operator))
+            dispatcher.intercept(edits, operator, _is_float64, functools.partial(_on_cpu, operator))
     aten = torch.ops.aten
-    torch_private.intercept(edits, aten.matmul_backward.default, _is_float64, _matmul_backward)
+    dispatcher.intercept(edits, aten.matmul_backward.default, _is_float64, _matmul_backward)
     for operator in (aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor):
-        torch_private.intercept(edits, operator, _is_float64, _repeat_interleave, above_autograd=True)
+        dispatcher.intercept(edits, operator, _is_float64, _repeat_interleave, above_autograd=True)
 
 
 def _is_float64(first: Any, *rest: Any) -> bool:
@@ -113,7 +113,7 @@ def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
     host_args, host_kwargs = moved((args, kwargs), "cpu")
     result = operator(*host_args, **host_kwargs)
     written = []
-    for place in torch_private.written_arguments(operator):
+    for place in dispatcher.written_arguments(operator):
         target, value = (
             (kwargs[place], host_kwargs[place]) if isinstance(place, str) else (args[place], host_args[place])
         )
@@ -125,7 +125,7 @@ def _on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _by_parts(operator: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     routes.fallback(
-        "changed", "complex lookup", "the NPU cannot index complex tensors, so real and imaginary parts go separately."
+        "costly", "complex lookup", "the NPU cannot index complex tensors, so real and imaginary parts go separately."
     )
     parts = torch.view_as_real(tensor.resolve_conj()).unbind(-1)
     return torch.view_as_complex(torch.stack([operator(part, *args, **kwargs) for part in parts], -1))
@@ -133,7 +133,7 @@ def _by_parts(operator: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) ->
 
 def _repeat_interleave(tensor: torch.Tensor, repeats: Any, dim: int | None = None, **kwargs: Any) -> torch.Tensor:
     routes.fallback(
-        "changed", "float64 repeat_interleave", "the NPU cannot repeat float64 elements, so they are selected by index."
+        "costly", "float64 repeat_interleave", "the NPU cannot repeat float64 elements, so they are selected by index."
     )
     if dim is None:
         tensor, dim = tensor.flatten(), 0

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING, NamedTuple
 
 from npu_compat.core import hardware
-from npu_compat.core.light_typing import NamedTuple
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ctypes
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.light_typing import Any, NamedTuple
 
 MARKER_PREFIX = "_NPU_COMPAT_SET_"
 

@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.light_typing import Any
 
 _FOLDER = os.path.dirname(__file__)
 

@@ -6,13 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from types import ModuleType
+from typing import NoReturn
 
 from npu_compat.core.edits import Edits
 from npu_compat.standins import finder
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import NoReturn
 
 VERSION = "2.8.3"
 

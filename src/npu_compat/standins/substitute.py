@@ -12,11 +12,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.import_watch import InterposedLoader
-from npu_compat.core.light_typing import Any, NamedTuple
 from npu_compat.standins.finder import StandInFinder, take_modules
 
 

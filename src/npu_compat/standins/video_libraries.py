@@ -7,10 +7,10 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.extras import INSTALL_VIDEO
-from npu_compat.core.light_typing import Any
 from npu_compat.core.table import Skip
 from npu_compat.standins.substitute import Library, is_installed, substitute
 

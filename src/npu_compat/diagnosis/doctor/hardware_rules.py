@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from npu_compat.diagnosis.doctor import releases
+from npu_compat.ascend import releases
 from npu_compat.diagnosis.doctor.machine import Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict, failure_of, remedy_for
 

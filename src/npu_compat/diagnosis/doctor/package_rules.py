@@ -7,9 +7,10 @@ import re
 import sys
 from collections.abc import Iterator
 
+from npu_compat.ascend import releases
 from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.core.hardware import EMULATED_VARIABLE
-from npu_compat.diagnosis.doctor import hardware_rules, releases, setting_rules
+from npu_compat.diagnosis.doctor import hardware_rules, setting_rules
 from npu_compat.diagnosis.doctor.machine import LIBRARIES, NEED_TORCH, Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict, failure_of, remedy_for
 

@@ -7,9 +7,9 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.light_typing import Any
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.light_typing import Any
 from npu_compat.core.table import Conflict, Skip
 
 VARIABLE = "NPU_COMPAT_REPORT"

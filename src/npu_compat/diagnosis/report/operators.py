@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from npu_compat.ascend import dispatcher
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
-from npu_compat.patches import torch_private
 
 _NPU = "PrivateUse1"
 
@@ -38,7 +38,7 @@ def _with_tensors(parameters: list[Any], args: tuple[Any, ...]) -> list[Any]:
 
 
 def _counted(name: str) -> Callable[..., Any]:
-    parameters = torch_private.arguments_of(name)
+    parameters = dispatcher.arguments_of(name)
     fallback = torch.library.get_kernel(name, _NPU)
     why = f"the NPU has no kernel for {name}, so torch_npu runs it on the CPU."
 
@@ -54,6 +54,6 @@ def count_cpu_fallbacks(edits: Edits) -> None:
     """Only operators that leave the card anyway are wrapped, so no fast path is slowed."""
     if not hasattr(torch.library, "get_kernel"):
         raise Skip("this torch has no torch.library.get_kernel; `npu-compat explain` finds the fallbacks in the log")
-    library = torch_private.library_until_undone(edits, "aten")
-    for name in torch_private.operators_without_an_npu_kernel():
+    library = dispatcher.library_until_undone(edits, "aten")
+    for name in dispatcher.operators_without_an_npu_kernel():
         library.impl(name.removeprefix("aten::"), _counted(name), _NPU, with_keyset=True)

@@ -1,0 +1,112 @@
+"""The private parts of torch and CPython that we call. Those that a patch replaces are named by that patch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import _pytree
+
+from npu_compat.core.edits import Edits
+from npu_compat.core.table import Skip
+
+_C: Any = torch._C
+_Subclass = TypeVar("_Subclass", bound=torch.Tensor)
+_IMMUTABLE_TYPE = 1 << 8
+_FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # Of tp_flags in a type object.
+
+subclasses_as_plain_tensors = _C.DisableTorchFunctionSubclass
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+# Each wrapper that stands for one of torch's builtins, with that builtin.
+WRAPPED_BUILTINS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def original_attribute(cls: type, name: str) -> Any:
+    attribute = vars(cls)[name]
+    return getattr(attribute, "__wrapped__", attribute)
+
+
+@contextmanager
+def _writable(cls: type) -> Iterator[None]:
+    flags = ctypes.c_ulong.from_address(id(cls) + _FLAGS_OFFSET)
+    if flags.value != cls.__flags__:
+        raise Skip(f"this Python lays out its types differently, so {cls.__name__} cannot be changed safely")
+    immutable = flags.value & _IMMUTABLE_TYPE
+    flags.value &= ~_IMMUTABLE_TYPE
+    try:
+        yield
+    finally:
+        flags.value |= immutable
+
+
+def set_on_c_class(edits: Edits, cls: type, name: str, value: object) -> None:
+    """Replace an attribute of a class written in C, which stays the same class."""
+
+    def put(attribute: object) -> None:
+        with _writable(cls):
+            setattr(cls, name, attribute)
+
+    original = vars(cls)[name]
+    put(value)
+    edits.on_undo(lambda: put(original))
+
+
+def wrap_builtin(edits: Edits, module: ModuleType, name: str, wrapper_of: Callable[[Any], Callable[..., Any]]) -> None:
+    """Wrap one of torch's C functions so that pickling, TorchScript and ``with torch.device()`` still know it."""
+    from torch.jit import _builtins
+    from torch.utils._device import _device_constructors
+
+    _device_constructors()  # It remembers the functions that it first sees, and modes are handed the originals.
+    original = getattr(module, name)
+    operator = _builtins._find_builtin(original)
+    edits.wrap(module, name, wrapper_of)
+    wrapper = getattr(module, name)
+    wrapper.__module__, wrapper.__name__, wrapper.__qualname__ = module.__name__, name, name
+    edits.set_item(WRAPPED_BUILTINS, wrapper, original)
+    if operator:
+        edits.set_item(_builtins._get_builtin_table(), id(wrapper), operator)
+
+
+def wrap_tensor_method(edits: Edits, name: str, wrapper_of: Callable[[Any], Callable[..., Any]]) -> None:
+    """Wrap a method of Tensor so that pickling and lazy modules still know it."""
+    original = getattr(torch.Tensor, name)
+    edits.wrap(torch.Tensor, name, wrapper_of)
+    wrapper = getattr(torch.Tensor, name)
+    wrapper.__module__, wrapper.__qualname__ = "torch", f"Tensor.{name}"
+    allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+    if original in allowed:
+        allowed.append(wrapper)
+        edits.on_undo(lambda: allowed.remove(wrapper))
+
+
+def clear_default_device() -> None:
+    torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # In torch 2.8, get_default_device trips over the None left there.
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """Autograd's count of in-place changes. An inference tensor keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
+def as_subclass(cls: type[_Subclass], tensor: torch.Tensor) -> _Subclass:
+    """Unlike the public method, it makes no view, which trips dynamo."""
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
+def work_from_future(future: Any) -> Any:
+    return _C._distributed_c10d._create_work_from_future(future)
+
+
+def process_group(name: Any) -> Any:
+    """The group that a functional collective names. Newer ones may be handed the group itself."""
+    return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name

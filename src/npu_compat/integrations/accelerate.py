@@ -1,0 +1,32 @@
+"""Where accelerate's own Ascend path fails a script that works on CUDA."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from npu_compat.core.edits import Edits
+
+
+def scale_fused_optimizers(edits: Edits) -> None:
+    """accelerate picks torch_npu's GradScaler, which hands fused optimizers an argument that torch has removed.
+
+    Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first step.
+    """
+    from torch_npu.npu.amp import GradScaler
+
+    def unscaling_first(original: Any) -> Callable[..., Any]:
+        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            scales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
+            if not scales_itself or "grad_scaler" in inspect.signature(optimizer.step).parameters:
+                return original(scaler, optimizer, *args, **kwargs)
+            optimizer._step_supports_amp_scaling = False
+            try:
+                return original(scaler, optimizer, *args, **kwargs)
+            finally:
+                optimizer._step_supports_amp_scaling = scales_itself
+
+        return step
+
+    edits.wrap(GradScaler, "step", unscaling_first)

@@ -1,0 +1,1 @@
+"""What Ray and Ray Train need beyond the torch patches."""

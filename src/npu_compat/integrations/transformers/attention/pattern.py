@@ -1,0 +1,104 @@
+"""What a model asked its mask function for, kept as a description until a layer needs it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from npu_compat.integrations.transformers.attention import key_ranges, mask_rules, snapshots
+from npu_compat.integrations.transformers.attention.snapshots import Array, Snapshot
+
+# Those of a pass are all made before its first layer runs, and so can share one read.
+_unread: weakref.WeakValueDictionary[int, Pattern] = weakref.WeakValueDictionary()
+
+
+class Pattern:
+    """Takes the keywords of a mask function, in the form of transformers 4 (`cache_position`) or 5 (`q_offset`)."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        from transformers.masking_utils import causal_mask_function
+
+        self._arguments = arguments = {"mask_function": causal_mask_function, **arguments}
+        self.tree = mask_rules.parse(arguments["mask_function"])
+        self.padding: torch.Tensor | None = arguments.get("attention_mask")
+        self.key_offset = int(arguments.get("kv_offset", 0))
+        self._has_offset = arguments.get("cache_position") is None
+        if self._has_offset:
+            length, self.device = arguments["q_length"], torch.device(arguments.get("device", "cpu"))
+            self._place = arguments.get("q_offset", 0)
+            if isinstance(self._place, torch.Tensor):  # A static cache goes on counting in this very tensor.
+                self._place = arguments["q_offset"] = self._place.clone()
+        else:
+            self._place = arguments["cache_position"]
+            length, self.device = len(self._place), self._place.device
+        self.shape = key_ranges.Shape(int(arguments["batch_size"]), int(length), int(arguments["kv_length"]))
+        self.dtype: torch.dtype = arguments.get("dtype", torch.float32)
+        self.plans: dict[Any, Any] = {}
+        self._host: dict[int, Array] | None = None
+        _unread[id(self)] = self
+
+    def rules(self) -> set[Any]:
+        return {node.rule for node in self.tree.walk()} if self.tree else {None}
+
+    def read(self, also: Sequence[torch.Tensor | None] = (), layer: object = None) -> list[Snapshot | None]:
+        """Brings the pattern's tensors to the host, if they are not there yet, and snapshots of `also` with them."""
+        others = (reference() for reference in _unread.valuerefs()) if self._host is None else ()
+        due = [pattern for pattern in others if pattern is not None and pattern.device == self.device]
+        tensors = [tensor for pattern in due for tensor in pattern._tensors()]
+        taken, values = snapshots.take(also, layer, along=tensors)
+        host = dict(zip(map(id, tensors), values, strict=True))
+        for pattern in due:
+            pattern._host = host
+            _unread.pop(id(pattern), None)
+        return taken
+
+    def _tensors(self) -> list[torch.Tensor]:
+        own = [tensor for tensor in (self.padding, self._place) if isinstance(tensor, torch.Tensor)]
+        return own + (self.tree.tensors() if self.tree else [])
+
+    def _values(self, tensor: Any) -> Any:
+        assert self._host is not None
+        return self._host[id(tensor)] if isinstance(tensor, torch.Tensor) else tensor
+
+    def own_keys(self) -> Array:
+        """The place of each query among this call's keys."""
+        place = self._values(self._place)
+        return (place + np.arange(self.shape.queries) if self._has_offset else place) - self.key_offset
+
+    def live(self) -> Array:
+        """The keys that are not padding, from the first token on, whether or not the cache still holds them."""
+        live = np.ones((self.shape.batch, self.key_offset + self.shape.keys), bool)
+        if self.padding is not None:
+            given = self._values(self.padding)[: len(live), : live.shape[1]]
+            live[:, : given.shape[1]], live[:, given.shape[1] :] = given != 0, False
+        return live
+
+    def is_packed(self) -> bool:
+        nodes = self.tree.walk() if self.tree else ()
+        ids = (node.cells["packed_sequence_mask"] for node in nodes if node.rule is mask_rules.same_sample)
+        return any(np.diff(self._values(tensor)).any() for tensor in ids)
+
+    def ranges(self) -> key_ranges.KeyRanges | None:
+        """None if the pattern is unknown, or if a query's keys are not one range."""
+        if self.tree is None or self._host is None:
+            return None
+        own_keys, live, offset = self.own_keys(), self.live(), self.key_offset
+        query = np.broadcast_to(own_keys + offset, self.shape[:2])
+        first, end = np.full(query.shape, offset), np.full(query.shape, live.shape[1])
+        try:
+            start, stop = self.tree.evaluate(mask_rules.View(query, first, end, live, self._host))
+        except mask_rules.NotARange:
+            return None
+        return key_ranges.of_rows(self.shape, start - offset, stop - offset, live[:, offset:], own_keys)
+
+    def visible(self) -> torch.Tensor:
+        """[batch, 1, queries, keys] booleans, built by transformers itself."""
+        from transformers.masking_utils import sdpa_mask
+
+        no_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        visible: torch.Tensor = sdpa_mask(**{**self._arguments, **no_skip})
+        return visible

@@ -1,0 +1,50 @@
+"""transformers' Trainer, where its Ascend path differs from what a CUDA script expects."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from npu_compat.core import routes
+from npu_compat.core.edits import Edits
+from npu_compat.core.table import Skip
+from npu_compat.processes import derived, variables
+
+
+def accept_tf32(edits: Edits) -> None:
+    """TF32 only allows less precision. The switches that transformers then sets do nothing on the NPU."""
+    from transformers import training_args
+
+    edits.set(training_args, "is_torch_tf32_available", lambda: True)
+
+
+def announce_one_card(edits: Edits) -> None:
+    import torch
+    from transformers.trainer import Trainer
+
+    def announcing(original: Any) -> Callable[..., Any]:
+        def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            alone = trainer.args.device.type == "npu" and trainer.args.parallel_mode.value == "not_parallel"
+            if alone and not trainer.is_model_parallel and (count := torch.npu.device_count()) > 1:  # type: ignore[attr-defined]
+                why = (
+                    f"Trainer uses one of the {count} cards. On CUDA it would use all, with a batch {count} times as "
+                    f"large. For that, start the script with `torchrun --nproc-per-node={count}`."
+                )
+                routes.fallback("costly", "Trainer without a launcher", why)
+            return original(trainer, *args, **kwargs)
+
+        return train
+
+    edits.wrap(Trainer, "train", announcing)
+
+
+def forget_tensorflow(edits: Edits) -> None:
+    """For a transformers that was imported before USE_TF was set. It has found TensorFlow, but loads it later."""
+    from transformers.utils import import_utils
+
+    if not getattr(import_utils, "_tf_available", False):
+        raise Skip("transformers does not use TensorFlow")
+    if os.environ.get("USE_TF") != "0" or derived.chosen_by_user("USE_TF") or variables.tensorflow_is_wanted():
+        raise Skip("TensorFlow was asked for, or is loaded already")
+    edits.set(import_utils, "_tf_available", False)

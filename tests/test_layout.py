@@ -1,0 +1,70 @@
+"""The rules of docs/architecture.md that a reader of one file cannot see."""
+
+import ast
+import importlib.util
+import re
+
+import pytest
+
+from npu_compat import catalog
+from support import REPOSITORY
+
+PACKAGE = REPOSITORY / "src" / "npu_compat"
+# Each may import only those after it. The emulator stands apart.
+ORDER = [
+    *("__main__", "cli", "selftest", "__init__", "_layer", "catalog", "diagnosis", "integrations", "standins"),
+    *("patches", "attention", "video", "checkpoint", "processes", "ascend", "emulator", "core"),
+]
+FILES = sorted(PACKAGE.rglob("*.py"))
+
+
+def area_of(file):
+    return "__main__" if file.name == "__main__.py" else file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def dotted_names(file):
+    """What the file imports, and each chain of attributes in it."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = ".".join(file.parent.relative_to(PACKAGE.parent).parts)
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+
+
+def areas_used_by(file):
+    parts = [name.split(".") for name in dotted_names(file)]
+    return {name[1] if name[1:] and name[1] in ORDER else "__init__" for name in parts if name[0] == "npu_compat"}
+
+
+@pytest.mark.parametrize("area", ORDER)
+def test_imports_point_one_way(area):
+    allowed = set(ORDER[ORDER.index(area) :]) - (set() if area in ("cli", "emulator") else {"emulator"})
+    files = [file for file in FILES if area_of(file) == area]
+    assert files
+    assert {file.name: wrong for file in files if (wrong := areas_used_by(file) - allowed)} == {}
+
+
+def test_every_area_has_a_place_in_that_order():
+    assert set(map(area_of, FILES)) == set(ORDER)
+
+
+def test_private_torch_names_are_gathered():
+    private = re.compile(r"torch(_npu)?(\.\w+)*\._[A-Za-z]")
+    users = {file.relative_to(PACKAGE) for file in FILES if any(map(private.match, dotted_names(file)))}
+    elsewhere = {str(file) for file in users if file.parts[0] not in ("patches", "ascend")}
+    assert elsewhere == {"emulator/guest/internals.py"}
+
+
+@pytest.mark.parametrize("patch", catalog.PATCHES, ids=lambda patch: patch.name)
+def test_the_catalog_names_a_function_that_exists_below_it(patch):
+    module, _, function = patch.function.partition(":")
+    path = PACKAGE.joinpath(*module.split("."))
+    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    assert function in {node.name for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)}
+    # The run report is the one patch that reads the whole table.
+    below = set(ORDER[ORDER.index("catalog") + 1 :]) - {"emulator"}
+    assert area_of(file) in ({"_layer"} if patch.name == "run-report" else below)
