@@ -4,11 +4,14 @@ from npu_compat.catalog import (
     attention,
     compilation,
     diagnosis,
+    experts,
+    fusion,
     integrations,
     operators,
     processes,
     standins,
     torch_api,
+    torch_attention,
     transformers_attention,
 )
 
@@ -16,7 +19,8 @@ AREAS = {
     "Processes": processes.PATCHES,
     "torch": torch_api.PATCHES + operators.PATCHES + compilation.PATCHES,
     "Stand-ins": standins.PATCHES,
-    "Attention": attention.PATCHES + transformers_attention.PATCHES,
+    "Attention": attention.PATCHES + torch_attention.PATCHES + transformers_attention.PATCHES,
+    "Fused layers": fusion.PATCHES + experts.PATCHES,
     "Frameworks and libraries": integrations.PATCHES,
     "Diagnosis": diagnosis.PATCHES,
 }

@@ -1,0 +1,5 @@
+"""Patches for mixture-of-experts layers."""
+
+from npu_compat.core.table import Patch
+
+PATCHES: tuple[Patch, ...] = ()
