@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern, row_ranges
-from npu_compat.attention.precision import without_autocast
 from npu_compat.attention.rows import to_card
 from npu_compat.attention.scoring import Scoring
 from npu_compat.attention.tiles import Tile, tiles
+from npu_compat.kernels.precision import without_autocast
 
 _Operands = tuple[Tensor | None, ...]  # q, k, v, mask, slopes and sinks
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from npu_compat.attention import batched, chunked, decode, operators, packed
 from npu_compat.attention.pattern import FULL, Band, Pattern, batch_samples
 from npu_compat.attention.plan import Unplannable, plan
-from npu_compat.attention.precision import without_autocast
 from npu_compat.attention.scoring import Result, Scoring
 from npu_compat.core import routes
+from npu_compat.kernels.precision import without_autocast
 
 _UNEQUAL_ALIBI = "ALiBi where queries and keys differ in number"
 

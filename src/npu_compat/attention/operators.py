@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher
+from npu_compat.ascend.chips import has_fused_operators, takes
 from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
 from npu_compat.attention.plan import MAX_TOKENS
 from npu_compat.attention.scoring import Scoring, needs_gradient
@@ -35,26 +35,13 @@ class Card(NamedTuple):
 def card() -> Card:
     import torch_npu
 
-    # The first-generation 910 is below 200, the 310P from 200 and the 310B from 240.
-    chip = torch_npu.npu.utils.get_soc_version()
-    fused = (220 <= chip < 240 or chip >= 250) and hasattr(torch.ops.npu, "npu_fusion_attention")
     cann = getattr(torch_npu.npu.utils, "get_cann_version", str)()
     has_sinks = tuple(map(int, re.findall(r"\d+", cann)[:2])) >= _FIRST_CANN_WITH_SINKS
     return Card(
-        fused,
+        has_fused_operators(),
         has_sinks and takes("npu_fusion_attention", "sink"),
         takes("npu_fusion_attention_v2", "pse_type"),
     )
-
-
-def is_on_fusing_card(tensor: Tensor) -> bool:
-    return tensor.device.type == "npu" and card().has_fused_operators
-
-
-@functools.cache
-def takes(operator: str, argument: str) -> bool:
-    arguments = dispatcher.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
-    return any(each.name == argument for each in arguments)
 
 
 def obstacle(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring) -> str | None:

@@ -7,7 +7,6 @@ from flash_attn.layers import rotary
 from flash_attn.losses.cross_entropy import CrossEntropyLoss
 from flash_attn.ops import layer_norm, rms_norm
 from flash_attn.ops.activations import swiglu
-from flash_attn.ops.triton import cross_entropy
 from flash_attn.ops.triton import layer_norm as triton_norm
 from flash_attn.ops.triton.rotary import apply_rotary
 from hypothesis import given
@@ -162,7 +161,7 @@ def test_cross_entropy(reduction, smooth, scaled, with_z, inplace):
         return {"mean": rows.sum() / 4, "sum": rows.sum(), "none": rows}[reduction]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cross_entropy, "_CHUNK_LOGITS", 25)
+        patch.setattr("npu_compat.kernels.loss._CHUNK_LOGITS", 25)
         compare(lambda logits: loss(logits.clone(), labels.cuda()), expected, (5, 11))
 
 

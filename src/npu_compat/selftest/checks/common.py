@@ -28,11 +28,11 @@ def half_dtype() -> torch.dtype:
 
 
 def require_operator(name: str, argument: str | None = None) -> Callable[..., Tensor]:
-    from npu_compat.attention import operators
+    from npu_compat.ascend import chips
 
-    if not operators.card().has_fused_operators:
+    if not chips.has_fused_operators():
         raise Skip("this chip has no fused operators, so npu_compat does not call them")
-    if not hasattr(torch.ops.npu, name) or (argument and not operators.takes(name, argument)):
+    if not hasattr(torch.ops.npu, name) or (argument and not chips.takes(name, argument)):
         raise Skip(f"this torch_npu has no {name}" + (f" with `{argument}`" if argument else ""))
     return getattr(torch.ops.npu, name)  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from npu_compat.attention import operators
+from npu_compat.ascend import chips
 from npu_compat.selftest.checks.common import Setting, Yields, compare, half_dtype, random, require_operator
 
 
@@ -33,7 +33,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 def rotary(setting: Setting) -> Yields:
     """The tables have the full width, and are shared by the heads."""
     operator = require_operator("npu_rotary_mul")
-    cases = [("half", 1), ("half", 2)] + [("interleave", 1)] * operators.takes("npu_rotary_mul", "rotary_mode")
+    cases = [("half", 1), ("half", 2)] + [("interleave", 1)] * chips.takes("npu_rotary_mul", "rotary_mode")
     for mode, table_rows in cases:
         angles, interleaved = random(table_rows, 19, 1, 64), mode == "interleave"
         cos, sin = angles.cos(), angles.sin()

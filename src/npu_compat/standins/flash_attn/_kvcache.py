@@ -13,9 +13,9 @@ from torch import Tensor
 from npu_compat.attention import checks, engine, host_copies
 from npu_compat.attention.pages import Pages
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Pattern
-from npu_compat.attention.precision import autocast_dtype, without_autocast
 from npu_compat.attention.rows import to_card
 from npu_compat.attention.tracing import never_traced
+from npu_compat.kernels.precision import autocast_dtype, without_autocast
 
 from ._attend import Options
 from .ops.triton.rotary import apply_rotary

@@ -1,20 +1,17 @@
 """Dropout, residual and normalisation: the steps that all of flash-attn's norm functions share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from npu_compat.attention.precision import without_autocast
-
-from ._fused import precise, rms_norm
+from npu_compat.kernels.norm import rms_norm
+from npu_compat.kernels.precision import upcast, without_autocast
 
 
 class Sum(NamedTuple):
-    precise: Tensor  # What is normalised.
+    unrounded: Tensor  # What is normalised.
     stream: Tensor  # The same in the residual's dtype, for the next block.
     kept: list[Tensor | None]  # For each branch, where dropout kept it.
 
@@ -36,15 +33,15 @@ def summed(
     terms, kept = [], []
     for term in branches:
         if rowscale is not None:
-            term = precise(term) * rowscale.reshape(*x.shape[:-1], 1)
+            term = upcast(term) * rowscale.reshape(*x.shape[:-1], 1)
         keep = torch.rand(x.shape, dtype=torch.float32, device=x.device) >= dropout_p if dropout_p else None
         if keep is not None:
-            term = precise(term).masked_fill(~keep, 0) / (1 - dropout_p)
-        terms.append(term if layerscale is None else precise(term) * layerscale)
+            term = upcast(term).masked_fill(~keep, 0) / (1 - dropout_p)
+        terms.append(term if layerscale is None else upcast(term) * layerscale)
         kept.append(keep)
     total = terms[0]
     for term in (*terms[1:], *([] if residual is None else [residual])):
-        total = precise(total) + term
+        total = upcast(total) + term
     dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
     return Sum(total, total.to(dtype), kept)
 
@@ -56,10 +53,10 @@ def normalised(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rm
     # Round once, at the end.
     with without_autocast(x):
         if is_rms:
-            out = rms_norm(x if bias is None and dtype == x.dtype else precise(x), weight, eps)
+            out = rms_norm(x if bias is None and dtype == x.dtype else upcast(x), weight, eps)
             return (out if bias is None else out + bias).to(dtype)
         if not (x.dtype == dtype == weight.dtype and (bias is None or bias.dtype == dtype)):
-            x = precise(x)
+            x = upcast(x)
         bias = None if bias is None else bias.to(x.dtype)
         return torch.nn.functional.layer_norm(x, x.shape[-1:], weight.to(x.dtype), bias, eps).to(dtype)
 
@@ -101,7 +98,7 @@ def dropout_add_norm_function(name: str, module: str, is_rms: bool) -> Callable[
     ) -> Any:
         """Gives the norm; then the sum if `prenorm`, and a uint8 mask if `return_dropout_mask`."""
         total = summed([x0], residual, dropout_p, residual_in_fp32, rowscale, layerscale)
-        results = [normalised(total.precise, weight, bias, epsilon, is_rms, x0.dtype), *[total.stream] * prenorm]
+        results = [normalised(total.unrounded, weight, bias, epsilon, is_rms, x0.dtype), *[total.stream] * prenorm]
         if return_dropout_mask:
             kept = total.kept[0]
             results.append(torch.ones_like(x0, dtype=torch.uint8) if kept is None else kept.to(torch.uint8))

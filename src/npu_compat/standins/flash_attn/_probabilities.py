@@ -7,8 +7,8 @@ from torch import Tensor
 
 from npu_compat.attention import engine
 from npu_compat.attention.pattern import Pattern
-from npu_compat.attention.precision import without_autocast
 from npu_compat.attention.scoring import Scoring
+from npu_compat.kernels.precision import without_autocast
 
 _PADDED_TO = 128
 

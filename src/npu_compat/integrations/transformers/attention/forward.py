@@ -8,12 +8,12 @@ import torch
 
 from npu_compat.attention import checks, fused_attention
 from npu_compat.attention.pattern import FULL, Band
-from npu_compat.attention.precision import autocast_dtype
 from npu_compat.core import routes
 from npu_compat.integrations.transformers.attention import given_masks, layout, planning
 from npu_compat.integrations.transformers.attention.key_ranges import Shape
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 from npu_compat.integrations.transformers.attention.plan import Plan, run_rows
+from npu_compat.kernels.precision import autocast_dtype
 
 Tensor = torch.Tensor
 

@@ -1,16 +1,14 @@
 """Rotary position embedding for queries and keys, apart or packed together."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_compat.attention.precision import without_autocast
+from npu_compat.kernels.precision import without_autocast
+from npu_compat.kernels.rotary import full_width, rotate_half
 from npu_compat.standins.flash_attn_import import absent_names
 
-from .._fused import full_width, quarter_turn
 from ..ops.triton.rotary import _rotate_parts, _tables_for, apply_rotary
 
 __getattr__ = absent_names(__name__)
@@ -18,14 +16,10 @@ __getattr__ = absent_names(__name__)
 _ALL = slice(None)
 
 
-def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    return quarter_turn(x, interleaved)
-
-
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """From ordinary operators. The tables are [S, width / 2] or [B, S, width / 2]."""
     turned, rest = x.tensor_split([2 * cos.shape[-1]], -1)
-    turned = turned * full_width(cos, interleaved) + quarter_turn(turned, interleaved) * full_width(sin, interleaved)
+    turned = turned * full_width(cos, interleaved) + rotate_half(turned, interleaved) * full_width(sin, interleaved)
     return torch.cat([turned, rest], -1)
 
 

@@ -1,7 +1,5 @@
 """The cross-entropy loss as a module."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Layer norm, under the names of flash-attn's CUDA extension."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from npu_compat.standins.flash_attn_import import absent_names

@@ -1,7 +1,5 @@
 """RMS norm, under the names of flash-attn's CUDA extension."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

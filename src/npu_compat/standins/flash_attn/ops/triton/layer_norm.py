@@ -1,16 +1,13 @@
 """Layer norm and RMS norm, after dropout and a residual."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_compat.attention.precision import autocast_dtype
+from npu_compat.kernels.precision import autocast_dtype, upcast
 from npu_compat.standins.flash_attn_import import absent_names
 
-from ..._fused import precise
 from ..._norm import Norm, normalised, summed
 
 __getattr__ = absent_names(__name__)
@@ -42,16 +39,16 @@ def layer_norm_fn(
     total = summed([x] if x1 is None else [x, x1], residual, dropout_p, residual_in_fp32, rowscale)
     dtype = (out_dtype or x.dtype) if out is None else out.dtype
     results: list[Any] = [
-        normalised(total.precise, precise(gain) + 1 if zero_centered_weight else gain, shift, eps, is_rms_norm, dtype)
+        normalised(total.unrounded, upcast(gain) + 1 if zero_centered_weight else gain, shift, eps, is_rms_norm, dtype)
         for gain, shift in ((weight, bias), (weight1, bias1))
         if gain is not None
     ]
     if out is not None:
         _fill(out, results[0])
     if residual_out is not None:
-        _fill(residual_out, total.precise)
+        _fill(residual_out, total.unrounded)
     if prenorm:
-        results.append(total.stream if residual_out is None else total.precise.to(residual_out.dtype))
+        results.append(total.stream if residual_out is None else total.unrounded.to(residual_out.dtype))
     if return_dropout_mask:
         results += [*total.kept, None][:2]
     return results[0] if len(results) == 1 else tuple(results)
@@ -102,7 +99,7 @@ def layer_norm_linear_fn(
     dtype = autocast_dtype(x) or x.dtype
     total = summed([x], residual, 0.0, residual_in_fp32)
     out = torch.nn.functional.linear(
-        normalised(total.precise, norm_weight, norm_bias, eps, is_rms_norm, dtype),
+        normalised(total.unrounded, norm_weight, norm_bias, eps, is_rms_norm, dtype),
         linear_weight.to(dtype),
         None if linear_bias is None else linear_bias.to(dtype),
     )

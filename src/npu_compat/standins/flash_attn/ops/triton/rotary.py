@@ -1,17 +1,14 @@
 """Rotary position embedding."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_compat.attention.precision import without_autocast
 from npu_compat.attention.tracing import never_traced
+from npu_compat.kernels.precision import without_autocast
+from npu_compat.kernels.rotary import rotated
 from npu_compat.standins.flash_attn_import import absent_names
-
-from ..._fused import rotated
 
 __getattr__ = absent_names(__name__)
 

@@ -1,12 +1,14 @@
-"""Autocast chooses the inputs' dtype, and must then leave the engine's float32 steps alone."""
-
-from __future__ import annotations
+"""Autocast chooses the inputs' dtype, and must then leave a kernel's float32 steps alone."""
 
 import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def upcast(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

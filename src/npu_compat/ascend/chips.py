@@ -1,0 +1,26 @@
+"""What this chip, CANN and torch_npu can run."""
+
+import functools
+
+import torch
+
+from npu_compat.ascend import dispatcher
+
+
+@functools.cache
+def has_fused_operators() -> bool:
+    import torch_npu
+
+    # In torch_npu's NpuVariables.h the first-generation 910 is below 200, the 310P from 200 and the 310B from 240.
+    chip = torch_npu.npu.utils.get_soc_version()
+    return (220 <= chip < 240 or chip >= 250) and hasattr(torch.ops.npu, "npu_fusion_attention")
+
+
+def is_on_fusing_card(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "npu" and has_fused_operators()
+
+
+@functools.cache
+def takes(operator: str, argument: str) -> bool:
+    arguments = dispatcher.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
+    return any(each.name == argument for each in arguments)
