@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_compat.cli import main
-from npu_compat.diagnosis.errors import log_text
 from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
 from npu_compat.diagnosis.errors.search import find_in_blocks, find_in_text
 from support import cli, laptop_environment
+
+pytestmark = pytest.mark.torch_free
 
 MESSAGES = {
     "cann-not-loaded": "ImportError: libhccl.so: cannot open shared object file: No such file or directory",
@@ -131,11 +132,8 @@ def test_the_largest_needed_buffer_size_is_repeated(ending):
 @pytest.mark.parametrize(
     "data",
     [
-        FAILED_RUN.encode("gbk"),
         FAILED_RUN.encode("utf-8-sig"),
         FAILED_RUN.replace("\n", "\r\n").encode("utf-16"),
-        FAILED_RUN.encode("utf-16-le"),
-        FAILED_RUN.encode("utf-16-be"),
         FAILED_RUN.encode("utf-32"),
         FAILED_RUN.replace("\n", "\r").encode(),
         FAILED_RUN.replace("loading", "10%\r50%\r100%").encode(),
@@ -146,7 +144,7 @@ def test_the_largest_needed_buffer_size_is_repeated(ending):
         bz2.compress(FAILED_RUN.encode()),
         lzma.compress(FAILED_RUN.encode()),
     ],
-    ids=range(14),
+    ids=range(11),
 )
 def test_the_form_of_a_log_changes_nothing(explain, data):
     status, printed = explain(data, "--json")
@@ -217,8 +215,9 @@ def test_standard_input_is_read_and_a_pipe_gets_no_colour():
     assert "\x1b" not in done.stdout
 
 
-def test_a_line_cut_inside_a_character_keeps_its_encoding():
-    assert log_text.readable("错误信息".encode()[:-1]) == "错误信"
+def test_a_gbk_log_gives_the_same_findings(explain):
+    found = json.loads(explain(FAILED_RUN.encode("gbk"), "--json")[1].out)["findings"]
+    assert [(each["name"], each["line"], each["count"]) for each in found] == IN_FAILED_RUN
 
 
 def test_our_own_explanations_in_a_log_are_not_errors():

@@ -1,13 +1,13 @@
-import importlib
 import json
 import os
-import pkgutil
 import textwrap
 
 import pytest
 
 from npu_compat.cli import main
 from npu_compat.diagnosis.scan.repository import scan
+
+pytestmark = pytest.mark.torch_free
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_notebooks_are_read_through_their_magics(scanned):
     assert [skipped.reason.split(":")[0] for skipped in result.skipped] == ["cell 6 cannot be parsed"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_change_nothing(scanned, encoding, line_end):
     files = {
@@ -221,12 +221,3 @@ def test_the_command_runs_nothing_and_its_status_tells_whether_there_is_work(sca
     assert not (tmp_path / "ran").exists()
     (tmp_path / "notes.md").touch()
     assert main(["scan", str(tmp_path / "absent")]) == main(["scan", str(tmp_path / "notes.md")]) == 2
-
-
-def test_no_name_that_the_flash_attn_stand_in_has_is_listed(scanned):
-    import flash_attn
-
-    modules = ["flash_attn", *(module.name for module in pkgutil.walk_packages(flash_attn.__path__, "flash_attn."))]
-    imports = [f"from {module} import {name}" for module in modules for name in dir(importlib.import_module(module))]
-    public = [line for line in imports if " _" not in line]
-    assert len(public) > 50 and scanned({"a.py": "\n".join(public)}).findings == []

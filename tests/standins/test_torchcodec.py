@@ -145,11 +145,11 @@ def test_a_refused_encoding_leaves_the_file_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["plain.mp4", "fragmented.mp4", "phone-90.mp4", "phone-180.mp4", "ntsc.mkv"])
-def test_an_upright_mp4_gives_its_metadata_without_decoding(name, monkeypatch):
+def test_the_metadata_costs_one_decoded_frame(name, monkeypatch):
     decoder, found = VideoDecoder(clip(name)), []
     monkeypatch.setattr(Cursor, "find", lambda *place, find=Cursor.find: found.append(place) or find(*place))
     assert bool(decoder.metadata.rotation) == name.startswith("phone")
-    assert (not found) == (name in ("plain.mp4", "fragmented.mp4"))
+    assert decoder.metadata.width and len(found) == 1
 
 
 @pytest.mark.parametrize("name", ["plain.mp4", "open-gop.mp4", "hevc.mkv", "av1.mp4", "edit-list.mp4", "vp9.webm"])

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import video_probe
 
+import video_probe
 from support import card_environment, python
 from video_clips import clip, numbers_of, sound
 

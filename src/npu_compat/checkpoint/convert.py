@@ -15,7 +15,7 @@ from npu_compat.checkpoint import encode, shard, w8a8
 from npu_compat.checkpoint.destination import Destination, Finished, source_stamps
 from npu_compat.checkpoint.errors import Refused
 from npu_compat.checkpoint.folder import CONFIG
-from npu_compat.checkpoint.plan import Plan, make_plan
+from npu_compat.checkpoint.plan import ConversionPlan, make_plan
 from npu_compat.checkpoint.workers import in_threads
 
 
@@ -67,7 +67,9 @@ def convert(source: Path, destination_path: Path, target: str) -> dict[str, Any]
     }
 
 
-def _write_shard(plan: Plan, name: str, stamps: dict[str, list[int]], destination: Destination, progress: Any) -> None:
+def _write_shard(
+    plan: ConversionPlan, name: str, stamps: dict[str, list[int]], destination: Destination, progress: Any
+) -> None:
     contents: dict[str, shard.Content] = {}
     worst = (0.0, "")
     for step, encoded in in_threads(lambda step: step.encode(step.weight), plan.shards[name]):

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 from npu_compat.checkpoint.errors import Refused
 from npu_compat.checkpoint.folder import CONFIG, STAGING
-from npu_compat.checkpoint.plan import Plan
+from npu_compat.checkpoint.plan import ConversionPlan
 
 RECORD = ".npu-compat-conversion.json"
 _RECORD_VERSION = 1
 _LOCK = "lock"
-_HEADER_BYTES = 250  # More than a tensor's entry takes, beside its name.
+_HEADER_BYTES = 250  # An upper bound on a tensor's entry in a header, without its name.
 _SPARE_BYTES = 1 << 20
 
 
@@ -36,14 +36,14 @@ class Finished(NamedTuple):
     worst_tensor: str
 
 
-def source_stamps(plan: Plan, shard: str) -> dict[str, list[int]]:
+def source_stamps(plan: ConversionPlan, shard: str) -> dict[str, list[int]]:
     steps = plan.shards[shard]
     paths = {part.file: part.path for step in steps for part in (step.weight.tensor, step.weight.scale) if part}
     return {file: [(status := path.stat()).st_size, status.st_mtime_ns] for file, path in sorted(paths.items())}
 
 
 class Destination:
-    def __init__(self, path: Path, plan: Plan) -> None:
+    def __init__(self, path: Path, plan: ConversionPlan) -> None:
         self.path, self._plan, self._fingerprint = path, plan, plan.fingerprint()
         self._staging = path / STAGING
         self.finished: dict[str, Finished] = {}
@@ -65,7 +65,7 @@ class Destination:
             finally:
                 self._clear_staging()
             (self._staging / _LOCK).unlink()
-        with contextlib.suppress(OSError):  # A new run has taken it over.
+        with contextlib.suppress(OSError):  # A new run may already be using the staging folder.
             self._staging.rmdir()
 
     def add_file(self, name: str, write: Callable[[Path], object]) -> None:
@@ -73,7 +73,7 @@ class Destination:
 
     def add_shard(self, name: str, write: Callable[[Path], object], finished: Finished) -> None:
         staged = self._stage(write)
-        # The record first: a shard that it lists but that is absent is simply written again.
+        # The record is saved before the shard, since a listed shard that is absent is simply written again.
         (self.path / name).unlink(missing_ok=True)
         self.finished[name] = finished._replace(size=staged.stat().st_size)
         self._save_record()
@@ -87,7 +87,7 @@ class Destination:
                 return
             is_ours = False
         else:
-            is_ours = os.fstat(lock).st_nlink > 0  # Not if the run that held it removed it meanwhile.
+            is_ours = os.fstat(lock).st_nlink > 0  # The run that held the lock may have deleted its file.
         if not is_ours:
             raise Refused(f"another conversion is writing to {self.path}")
 
@@ -147,7 +147,7 @@ class Destination:
                 )
         resolved = self.path.resolve()
         free = shutil.disk_usage(next(each for each in (resolved, *resolved.parents) if each.exists())).free
-        with contextlib.suppress(FileNotFoundError):  # What a killed run left half-written is about to go.
+        with contextlib.suppress(FileNotFoundError):  # A killed run's partial files are about to be deleted.
             free += sum(file.stat().st_size for file in self._staging.iterdir())
         if needed > free:
             raise Refused(f"too little disk space for {self.path}: {needed:,} bytes are needed, and {free:,} are free")

@@ -68,7 +68,7 @@ def as_int8(weight: Weight) -> Encoded:
         error.add_source(values)
         largest = np.abs(values).max(axis=1, keepdims=True)
         exact = np.where(largest > 0, np.maximum(largest / np.float32(127), _SMALLEST_SCALE), np.float32(1))
-        # Loaders hold scales in bf16. Rounding first keeps that from adding error; rounding up avoids clipping.
+        # Loaders cast scales to bf16, so each is rounded before it is used, upwards so that no value is clipped.
         scale_bits[rows] = (exact.view(np.uint32) + 0xFFFF) >> 16
         scales = floats.from_bf16(scale_bits[rows])
         steps = np.rint(values / scales)

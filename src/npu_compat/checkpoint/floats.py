@@ -12,7 +12,7 @@ Array: TypeAlias = NDArray[Any]
 FP8 = ("F8_E4M3", "F8_E5M2")
 WIDE = ("BF16", "F16", "F32")
 
-# By safetensors' code. The library's writer and torch both use these names.
+# Maps safetensors' dtype codes to the names that torch and safetensors' writer use.
 NAMES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -105,7 +105,7 @@ def to_bf16(values: Array) -> Array:
 
 
 def sum_of_squares(values: Array) -> float:
-    """NaN or infinite only if a value is."""
+    """The result is NaN or infinite only if one of the values is."""
     flat = values.reshape(-1)
     total = float(np.einsum("i,i->", flat, flat))
     return total if 1e-20 < total < 1e30 else float(np.einsum("i,i->", flat, flat, dtype=np.float64))

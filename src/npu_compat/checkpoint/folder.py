@@ -1,4 +1,4 @@
-"""A Hugging Face folder: its configuration, and its index held against its shards."""
+"""A Hugging Face folder: reads its configuration, and checks its index against its shards."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     else:
         raise Refused(f"{path} has no {WEIGHTS} or {INDEX} to say which of these is the model: {', '.join(files)}")
 
-    if not checkpoint.problems:  # Otherwise the files that a broken index leaves out would bury the cause.
+    if not checkpoint.problems:  # With a broken index, a report of each unlisted shard would bury the cause.
         for file in files:
             if file not in checkpoint.shards:
                 _judge_unlisted(checkpoint, file)
@@ -111,7 +111,7 @@ def _read_shard(checkpoint: Checkpoint, file: str) -> bool:
 
 
 def _is_inside(folder: Path, file: str) -> bool:
-    """The file itself may be a link, as all are in Hugging Face's cache. The way to it may not leave the folder."""
+    """The file may be a link, as in Hugging Face's cache, but its parent directory must lie inside the folder."""
     name = PurePosixPath(file)
     if "\0" in file or name.is_absolute() or ".." in name.parts or not name.parts:
         return False

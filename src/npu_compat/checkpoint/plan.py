@@ -36,7 +36,7 @@ class Step(NamedTuple):
         return sum(self.output_sizes().values())
 
 
-class Plan(NamedTuple):
+class ConversionPlan(NamedTuple):
     source: Path
     target: str
     shards: dict[str, list[Step]]  # By the name of the file to write.
@@ -53,7 +53,7 @@ class Plan(NamedTuple):
         return digest.hexdigest()
 
 
-def make_plan(source: Path, target: str) -> Plan:
+def make_plan(source: Path, target: str) -> ConversionPlan:
     checkpoint = folder.read_checkpoint(source)
     if checkpoint.outside:
         raise Refused(str(checkpoint.outside[0]))
@@ -95,11 +95,11 @@ def make_plan(source: Path, target: str) -> Plan:
         documents[f"{stem}.safetensors.index.json"] = _as_json(_index(shards))
     documents[folder.CONFIG] = _as_json(config)
     own = {*checkpoint.shards, checkpoint.index_file or "", folder.CONFIG}
-    return Plan(source, target, shards, documents, *_other_files(source, own))
+    return ConversionPlan(source, target, shards, documents, *_other_files(source, own))
 
 
 def _to_narrow(weights: Mapping[str, Weight]) -> set[str]:
-    """A float32 or float16 model is cast. The few float32 tensors of a bf16 model are wide on purpose."""
+    """A float32 or float16 model is cast. A bf16 model keeps its few float32 tensors, which are deliberate."""
     elements: Counter[str] = Counter()
     for tensor, _, _ in weights.values():
         if tensor.dtype in floats.WIDE:

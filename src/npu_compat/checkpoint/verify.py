@@ -25,7 +25,7 @@ def verify(path: Path, load: bool = False, trust_remote_code: bool = False) -> d
     loaded = None
     if load and problems:
         notes.append("the model was not rebuilt, since its files are damaged")
-    elif load:  # Before the long read, since it may be refused.
+    elif load:  # Rebuilding may be refused, so it comes before the long read of the values.
         from npu_compat.checkpoint.rebuild import rebuild
 
         rebuilt = rebuild(checkpoint, trust_remote_code)

@@ -21,7 +21,7 @@ _SENSITIVE = re.compile(
     r"(^|\.)(\w*embed\w*|wte|wpe|lm_head|shared_head|\w*router\w*)(\.|$)"
     r"|(^|\.)(\w*norm\w*|head|output|score|classifier|gate|gate\.wg|\w*expert_gate|weights_proj|eh_proj)$"
 )
-# A header does not say which matrices belong to nn.Linear, and any other would load wrongly. So they go by name.
+# Only nn.Linear weights load as int8, and a header does not say which those are, so they are chosen by name.
 _LINEAR = re.compile(
     r"\.\d+\.(.*\.)?(\w*proj\w*|\w*dense\w*|\w*linear\w*|(c_)?fc\w*|lin\d|\w_lin|out_lin|c_attn|w\d?|w?[qkvo]"
     r"|wi(_\d)?|up|down|w(q|kv)_[ab]|[wW]?qkv|W_pack|query|key|value|query_key_value|to_[qkv])$"
@@ -46,7 +46,7 @@ def choose(weights: Mapping[str, Weight], scheme: Scheme | None, config: Mapping
         if module == name or len(tensor.shape) != 2 or not tensor.elements or _SENSITIVE.search(module):
             continue
         if is_fp8:
-            # What the source's maker left wide stays so, whether or not the configuration lists it.
+            # A layer that the FP8 source left unquantised stays so, whether or not the config lists it.
             is_wanted = scale is not None
         else:
             is_tower = re.search(rf"(^|\.)({_TOWERS})\.", module)
@@ -102,7 +102,7 @@ def quantization_config(weights: Mapping[str, Weight], chosen: Collection[str]) 
 
 
 def _ignore_list(weights: Mapping[str, Weight], chosen: Collection[str]) -> list[str]:
-    """Every matrix left wide, by its name in the checkpoint and by a pattern, since loaders rename prefixes."""
+    """Every unquantised matrix, by its name in the checkpoint and by a pattern, since loaders rename prefixes."""
     quantised = [name.removesuffix(".weight") for name in chosen]
     left = [
         name.removesuffix(".weight")
@@ -120,7 +120,7 @@ def _ignore_list(weights: Mapping[str, Weight], chosen: Collection[str]) -> list
                 return [f"re:{pattern}"]
         return []
 
-    # A tied head has no tensor to be known by.
+    # A tied lm_head has no tensor in the checkpoint, so it is listed by name.
     patterns = first_safe(rf"({_HEADS}|predictions\.decoder|lm_head\.decoder)", "lm_head")
     for module in left:
         ending = re.escape(re.sub(r"^((model|language_model|transformer)\.)+", "", module))

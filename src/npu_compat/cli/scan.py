@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from npu_compat.cli import output
-from npu_compat.diagnosis.scan.repository import Finding, Result, scan
+from npu_compat.diagnosis.scan.repository import Occurrence, ScanReport, scan
 
 _JSON_VERSION = 1
 
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     return output.ALL_WELL if all(finding.guarded for finding in result.findings) else output.PROBLEM_FOUND
 
 
-def _place(finding: Finding) -> str:
+def _place(finding: Occurrence) -> str:
     return (
         f"{finding.file}:{finding.line}"
         if finding.cell is None
@@ -39,8 +39,8 @@ def _place(finding: Finding) -> str:
     )
 
 
-def _print(result: Result) -> None:
-    groups: dict[tuple[str, str], list[Finding]] = {}
+def _print(result: ScanReport) -> None:
+    groups: dict[tuple[str, str], list[Occurrence]] = {}
     for finding in result.findings:
         groups.setdefault((finding.what, finding.alternative), []).append(finding)
     for (what, alternative), findings in groups.items():

@@ -1,4 +1,4 @@
-"""One decoder over PyAV. It deals in NumPy arrays, and the stand-ins give it each library's face."""
+"""A PyAV decoder that returns NumPy arrays. The torchcodec, decord and torchvision stand-ins wrap it."""
 
 from npu_compat.core.extras import INSTALL_VIDEO
 
@@ -9,7 +9,7 @@ except ImportError as error:
         f"npu_compat decodes video with PyAV, which cannot be imported ({error}): {INSTALL_VIDEO}"
     ) from error
 
-# Without it, phone clips would come out on their side.
+# Without VideoFrame.rotation, clips from phones would come out on their side.
 if not hasattr(av.VideoFrame, "rotation"):
     raise ImportError(f"npu_compat needs a newer PyAV than {av.__version__} to decode video: {INSTALL_VIDEO}")
 

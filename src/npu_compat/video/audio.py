@@ -28,7 +28,7 @@ class _Playhead:
     def __init__(self, track: Track) -> None:
         self._track, self._header = track, track.header()
         self._frames: Iterator[Any] | None = None
-        self._passed: int | None = None  # Where the last frame that cannot be had again ends.
+        self._passed: int | None = None  # The end of the last discarded frame. Earlier samples need a reopen.
 
     def between(self, start: int, stop: float) -> Iterator[Any]:
         """The frames that overlap this range of ticks."""

@@ -60,7 +60,7 @@ class Cursor:
         return found
 
     def _lone_keyframe(self, pts: int, repeat: int) -> Decoded | None:
-        """Drained from the decoder, which would hold it back behind later frames. The next read must seek again."""
+        """Decodes one keyframe by flushing the decoder, which would otherwise wait for the frames after it."""
         self._is_new, timeline = False, self._timeline
         if timeline is None or repeat or timeline.key_for(pts) != pts or not self.track.formats & {"mov", "matroska"}:
             return None
@@ -100,7 +100,7 @@ class Cursor:
         key = self._key_for(pts)
         if key is not None:
             return key > max(self._last_key, current.pts + 2 * current.duration)
-        # With no index, either mistake costs at most the frames that are decoded anyway.
+        # With no index, seek when the target is further ahead than the last keyframe is behind.
         return pts - current.pts > current.pts - self._last_key
 
     def _key_for(self, pts: int) -> int | None:
@@ -202,7 +202,7 @@ class Cursor:
             del self._durations[next(iter(self._durations))]
         if packet.is_keyframe:
             self._last_key = pts
-            if "mov" in self.track.formats and packet.dts is not None:  # Its index holds decoding times.
+            if "mov" in self.track.formats and packet.dts is not None:  # MP4 indexes by decoding time.
                 self._index_lag = pts - packet.dts
 
     def _skip_unreferenced(self, skip: bool) -> None:
@@ -214,7 +214,7 @@ class Cursor:
         previous = self._previous
         if pts is None and previous is not None and previous.frame.pts is not None:  # Two pictures in one packet.
             pts = previous.pts + previous.duration
-        elif pts is None:  # The timeline has these first. Without one, they have no place.
+        elif pts is None:  # The timeline puts frames with no timestamp first. With no timeline they are dropped.
             if self._timeline is None or self._untimed >= len(self._timeline):
                 return
             pts = int(self._timeline.starts[self._untimed])

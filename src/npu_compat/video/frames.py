@@ -17,7 +17,7 @@ from npu_compat.video.source import Source
 from npu_compat.video.timeline import Timeline
 from npu_compat.video.track import Track, naming_errors
 
-# Given a frame's width, its height and the stream's rotation in degrees.
+# Chooses the conversion from a frame's width, its height and the stream's rotation in degrees.
 RecipeFor = Callable[[int, int, int], Recipe]
 
 
@@ -70,13 +70,12 @@ class Video:
     ) -> None:
         """`timeline` is one made earlier, or says whether to scan the file for one."""
         self.source, self._threads = source, threads
-        is_upright = source.is_upright_mp4()
         track = Track(source, "video", stream, threads)
         self.header, self.picture = track.header(), PictureHeader.of(track)
         with naming_errors(source):
             self.timeline = Timeline.scan(track) if timeline is True else None if timeline is False else timeline
-        # PyAV shows the rotation on frames only. No other format stores one.
-        self._rotation: int | None = None if track.formats & {"mov", "matroska"} and not is_upright else 0
+        # Only MP4 and Matroska store a rotation, and PyAV reports it only on a decoded frame.
+        self._rotation: int | None = None if track.formats & {"mov", "matroska"} else 0
         self._last_read: tuple[int, int, int] | None = None
         self._warned: set[str] = set()
         self._state = PerProcess((Cursor(track, self.timeline, at_start=timeline is not True), Converter()))
@@ -92,7 +91,7 @@ class Video:
             try:
                 with self._state.use(self._open) as (cursor, _), naming_errors(self.source):
                     first = cursor.find((self.header.start or 0) if self.timeline is None else self.timeline.begin)
-            except RuntimeError:  # Whoever asks for that frame gets the error. Later frames may be sound.
+            except RuntimeError:  # A damaged first frame raises when it is read. Later frames may be sound.
                 return 0
             self._rotation = first.frame.rotation if first else 0
         return self._rotation
@@ -108,7 +107,7 @@ class Video:
                     found = self._find(cursor, previous, alone=len(indices) == 1)
                     image = self._convert(converter, found, recipe_for)
                 if len(indices) == 1 and found.frame.format.name != "rgb24" and image.flags.c_contiguous:
-                    pixels = image[None]  # Converted, so no part of the decoder's own memory.
+                    pixels = image[None]  # The conversion made a new array, so no copy is needed.
                 elif pixels is None:
                     pixels = np.empty((len(indices), *image.shape), np.uint8)
                 if image.shape != pixels.shape[1:]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import av
 
-from npu_compat.video import mp4
 from npu_compat.video.notices import warn
 
 
@@ -26,20 +25,12 @@ class Source:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Give back the file handle, if one is ours."""
-
-    def is_upright_mp4(self) -> bool:
-        """Asked before the container is opened."""
-        try:
-            file = self._input()
-            return not isinstance(file, str) and mp4.is_upright(file)
-        except OSError:  # Opening it will say why.
-            return False
+        """Closes the file handle, unless the caller opened it."""
 
     def open(self) -> Any:
         """A container at its start. Containers opened earlier must not be read again."""
         try:
-            # FFmpeg decodes a frame or more only to learn their format.
+            # FFmpeg decodes a few frames here only to learn their format, so their quality does not matter.
             return av.open(self._input(), "r", options={"skip_loop_filter": "all"}, metadata_errors="ignore")
         except (av.FFmpegError, OSError) as error:
             self.close()

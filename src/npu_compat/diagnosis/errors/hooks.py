@@ -25,7 +25,7 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
 
 
 def _explain(error: BaseException | None) -> None:
-    # Nothing here may add a second error to the user's own.
+    # A failure to explain must not add a second traceback to the user's own.
     with contextlib.suppress(Exception):
         if not isinstance(error, Exception):
             return
@@ -63,7 +63,7 @@ def _torch_npu_is_failing_to_import() -> bool:
 
 
 def explain_uncaught_errors(edits: Edits) -> None:
-    explained = None  # An id: the exception itself would keep its frames, and so their tensors, alive.
+    explained = None  # Only the error's id is kept, since the error would keep its frames' tensors alive.
 
     def after_traceback(kind: object, error: BaseException, traceback: object) -> None:
         nonlocal explained

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npu_compat.diagnosis.errors.known import KNOWN_ERRORS, KnownError
-from npu_compat.diagnosis.errors.log_text import readable
 
 _REACH = 2000  # How much of a line is read on either side of a fragment.
 _MOST_DETAILS = 5
@@ -41,7 +40,7 @@ class Finding:
     line: int
     text: str
     count: int = 0
-    ranks: dict[int, None] = field(default_factory=dict)  # In the order in which they reported it.
+    ranks: dict[int, None] = field(default_factory=dict)  # The ranks that reported the error, in order.
     details: dict[str, None] = field(default_factory=dict)
 
     def _filled(self, sentence: str) -> str:
@@ -56,7 +55,7 @@ class Finding:
         return self._filled(self.error.remedy)
 
     def add_detail(self, detail: str) -> None:
-        if detail.isdigit():  # A size that is needed: only the largest matters.
+        if detail.isdigit():  # A number is a required buffer size, of which only the largest matters.
             self.details = {max([*self.details, detail], key=int): None}
         elif len(self.details) < _MOST_DETAILS:
             self.details[detail] = None
@@ -69,7 +68,7 @@ class Finding:
 
 
 def _whole_lines(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-    """Pieces that end with a line. A line too long for that is cut, marked so, and its end repeated in the next."""
+    """Pieces of whole lines. A longer line is cut (True), and the next piece repeats its end so no match is split."""
     rest = b""
     for block in blocks:
         piece = rest + block
@@ -119,7 +118,7 @@ def _line_around(piece: bytes, at: int) -> tuple[int, int]:
 
 
 def _excerpt(piece: bytes, start: int, at: int, end: int) -> str:
-    before, after = (_CONTROL.sub(" ", readable(part)) for part in (piece[start:at], piece[at:end]))
+    before, after = (_CONTROL.sub(" ", part.decode(errors="ignore")) for part in (piece[start:at], piece[at:end]))
     return (("..." + before[-120:] if len(before) > 123 else before) + after[:240] + "..." * (len(after) > 240)).strip()
 
 
@@ -137,9 +136,8 @@ class _Search:
             if counted and _LINE_END.search(piece, previous, at):
                 counted.clear()
             previous = at
-            if not (
-                is_cut and at > len(piece) - _REACH // 4
-            ):  # The next piece has that one, with the rest of its text.
+            # A match at the end of a cut piece is left for the next piece, which has the rest of its text.
+            if not is_cut or at <= len(piece) - _REACH // 4:
                 self._note(piece, at, error, by_fragment)
         if counted and _LINE_END.search(piece, previous):
             counted.clear()
@@ -171,7 +169,7 @@ class _Search:
 
     def findings(self) -> list[Finding]:
         found = self._found.values()
-        if not self._line_feeds:  # Elsewhere a carriage return only redraws a progress bar, and grep -n ignores it.
+        if not self._line_feeds:  # In a log with line feeds, a carriage return only redraws a progress bar.
             for finding in found:
                 finding.line = self._line_by_returns[finding.error.name]
         kept = [finding for finding in found if finding.error.only_with in ("", *self._found)]

@@ -13,7 +13,7 @@ from npu_compat.diagnosis.scan.obstacles import Hit, Obstacle
 _COMPILERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_inline")
 _CUDA_SOURCES = re.compile(r"\.cu['\"]|cuda_sources=(?!None|\[\])|with_cuda=True|extra_cuda_cflags=")
 _CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cublas|cudnn|nccl|nvidia-ml|nvrtc)\.so")
-# Their names are listed where they are used. Any other obstacle is listed once, where it is imported.
+# These packages import on Ascend, so an obstacle in one is reported where it is used, not at the import.
 _HARMLESS_TO_IMPORT = ("torch", "transformers", "diffusers")
 _SHELL_CALLS = ("os.system", "os.popen", "subprocess.")
 
@@ -64,7 +64,7 @@ class Reader:
             if any(guards.suppresses_a_failed_import(item.context_expr) for item in node.items):
                 inner["body"] = (checked, True)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            inner["body"] = (checked, False)  # It runs after the try block has ended.
+            inner["body"] = (checked, False)  # A function runs after the try block around it has ended.
         elif guards.survives_a_failed_import(getattr(node, "handlers", [])):
             inner["body"], inner["orelse"] = (checked, True), (True, caught)
         for field, value in ast.iter_fields(node):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import io
+import json
 import os
 import re
-import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_compat.diagnosis.errors.log_text import wide_encoding
 from npu_compat.diagnosis.scan import notebooks, obstacles, python_source, scripts
 from npu_compat.diagnosis.scan.obstacles import Hit
 
@@ -22,7 +20,7 @@ _NOT_THE_PROJECT = frozenset(
 _MARKS_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _LARGEST_FILE = 200 << 20
 
-# By a pattern for the end of the path.
+# Each key is a pattern for the end of a file's path.
 _KINDS = {
     r"\.pyw?": "python",
     r"\.ipynb": "notebook",
@@ -40,9 +38,9 @@ _LINE_READERS: dict[str, Callable[[str], Iterable[Hit]]] = {
 }
 
 
-class Finding(NamedTuple):
+class Occurrence(NamedTuple):
     file: str
-    cell: int | None  # In a notebook. The line then counts within the cell.
+    cell: int | None  # A notebook's cell, within which the line is then counted.
     line: int
     what: str
     guarded: bool
@@ -56,10 +54,10 @@ class Skipped(NamedTuple):
 
 
 @dataclass
-class Result:
+class ScanReport:
     files_read: int = 0
-    findings: list[Finding] = field(default_factory=list)
-    notes: list[Finding] = field(default_factory=list)
+    findings: list[Occurrence] = field(default_factory=list)
+    notes: list[Occurrence] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
     def add(self, file: str, cell: int | None, source: str, hits: Iterable[Hit]) -> None:
@@ -69,7 +67,7 @@ class Result:
             if (line, obstacle) not in listed:
                 listed.add((line, obstacle))
                 text = re.sub(r"[\x00-\x1f\x7f]", " ", lines[line - 1].strip()[:200])
-                finding = Finding(file, cell, line, obstacle.name, guarded, text, obstacle.alternative)
+                finding = Occurrence(file, cell, line, obstacle.name, guarded, text, obstacle.alternative)
                 (self.notes if obstacle is obstacles.SUPPLIED else self.findings).append(finding)
 
 
@@ -92,16 +90,7 @@ def _text_of(path: Path) -> str:
     if path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MB")
     data = path.read_bytes()
-    try:
-        declared = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-    except (SyntaxError, UnicodeDecodeError):
-        declared = "utf-8-sig"
-    for encoding in filter(None, (wide_encoding(data), declared, "gbk", "latin-1")):
-        try:
-            text = data.decode(encoding)
-            break
-        except (UnicodeError, LookupError):
-            continue
+    text = data.decode(json.detect_encoding(data), "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -116,7 +105,7 @@ def _reason(error: Exception) -> str:
 _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
 
 
-def _read_file(path: Path, kind: str, shown: str, result: Result) -> None:
+def _read_file(path: Path, kind: str, shown: str, result: ScanReport) -> None:
     def is_local(module: str) -> bool:
         """Beside a script, apex.py is what `import apex` finds. Inside a package it is not."""
         return (path.parent / f"{module}.py").is_file() and not (path.parent / "__init__.py").exists()
@@ -136,7 +125,7 @@ def _read_file(path: Path, kind: str, shown: str, result: Result) -> None:
     result.files_read += 1
 
 
-def _files(root: Path, result: Result) -> Iterator[Path]:
+def _files(root: Path, result: ScanReport) -> Iterator[Path]:
     """Links to folders are not followed: one that stays inside repeats files, and any other is not the project."""
 
     def unreadable(error: OSError) -> None:
@@ -155,9 +144,9 @@ def _files(root: Path, result: Result) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(files) if not name.startswith("._"))
 
 
-def scan(root: Path) -> Result:
+def scan(root: Path) -> ScanReport:
     """Raises OSError if `root` cannot be read, and ValueError if it is a file of no kind that we know."""
-    result = Result()
+    result = ScanReport()
     root.stat()
     is_folder = root.is_dir()
     if not is_folder and kind_of(root) is None:

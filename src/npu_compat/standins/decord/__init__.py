@@ -1,6 +1,6 @@
 """npu_compat's stand-in for decord, over PyAV."""
 
-import npu_compat.video  # noqa: F401  First, since it says what to install if PyAV is unusable.
+import npu_compat.video  # noqa: F401  This import says what to install if PyAV is unusable.
 from npu_compat.standins.video_libraries import DECORD_VERSION
 
 from . import bridge, logging

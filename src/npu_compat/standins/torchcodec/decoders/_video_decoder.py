@@ -84,7 +84,7 @@ class VideoDecoder:
         self.stream_index = self._video.header.index
         self.cpu_fallback = CpuFallbackStatus(_is_fallback=self._card is not None)
 
-    # On demand, because the rotation costs a decoded frame unless one has been read already.
+    # The metadata is built on demand, because its rotation costs a decoded frame if none has been read yet.
     @functools.cached_property
     def metadata(self) -> VideoStreamMetadata:
         return describe_video(self._video, self._extent)
