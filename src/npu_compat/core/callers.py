@@ -1,15 +1,13 @@
 """Who is told that the card is a CUDA device, and who is told the truth."""
 
-from __future__ import annotations
-
 import os
 import sys
 
 from npu_compat.core import settings
 
-# These break when told "CUDA", so the list cannot lose them.
+# These packages break when told "CUDA", so NPU_COMPAT_NATIVE cannot remove them.
 _ALWAYS_NATIVE = frozenset({"torch", "torch_npu", "torchair", "npu_compat", "npu_compat_emulator"})
-# These have an Ascend path of their own.
+# These packages have an Ascend path of their own.
 _NATIVE_BY_DEFAULT = frozenset({"transformers", "accelerate", "deepspeed", "peft", "diffusers", "ray"})
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -23,7 +21,7 @@ class _Answers(dict[str | None, bool]):
         return answer
 
 
-# By module name. Hot paths index this themselves, to save a call.
+# Maps a module's name to whether it is told "CUDA". Hot paths index it directly, to save a call.
 IS_APPLICATION = _Answers()
 
 
@@ -53,7 +51,7 @@ def user_line() -> tuple[str, int]:
     """File and line of the user's code nearest on the stack; failing that, of the nearest library call."""
     frame = sys._getframe(1)
     library = None
-    for_want_of_better = (frame.f_code.co_filename, frame.f_lineno)
+    caller = (frame.f_code.co_filename, frame.f_lineno)
     while True:
         module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
         package = str(module).partition(".")[0]
@@ -63,5 +61,5 @@ def user_line() -> tuple[str, int]:
                 return file, frame.f_lineno
             library = library or (file, frame.f_lineno)
         if frame.f_back is None:
-            return library or for_want_of_better
+            return library or caller
         frame = frame.f_back

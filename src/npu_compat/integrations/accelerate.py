@@ -1,6 +1,7 @@
-"""Where accelerate's own Ascend path fails a script that works on CUDA."""
+"""accelerate picks torch_npu's GradScaler, which passes fused optimizers a `grad_scaler` argument that they refuse.
 
-from __future__ import annotations
+Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first step.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +11,6 @@ from npu_compat.core.edits import Edits
 
 
 def scale_fused_optimizers(edits: Edits) -> None:
-    """accelerate picks torch_npu's GradScaler, which hands fused optimizers an argument that torch has removed.
-
-    Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first step.
-    """
     from torch_npu.npu.amp import GradScaler
 
     def unscaling_first(original: Any) -> Callable[..., Any]:
@@ -21,7 +18,7 @@ def scale_fused_optimizers(edits: Edits) -> None:
             scales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
             if not scales_itself or "grad_scaler" in inspect.signature(optimizer.step).parameters:
                 return original(scaler, optimizer, *args, **kwargs)
-            optimizer._step_supports_amp_scaling = False
+            optimizer._step_supports_amp_scaling = False  # The scaler then unscales the gradients itself.
             try:
                 return original(scaler, optimizer, *args, **kwargs)
             finally:

@@ -1,6 +1,4 @@
-"""A card's type and a group's backend are a subclass of str, which these libraries refuse or write as an object."""
-
-from __future__ import annotations
+"""`device.type` and `get_backend()` return a str subclass, which OmegaConf refuses and PyYAML writes as an object."""
 
 import sys
 from collections.abc import Callable
@@ -11,9 +9,9 @@ from npu_compat.patches.names import Alias
 
 
 def pyyaml(edits: Edits) -> None:
-    for name in ("SafeDumper", "Dumper", "CSafeDumper", "CDumper"):
-        if dumper := getattr(sys.modules["yaml"], name, None):
-            edits.set_item(dumper.yaml_representers, Alias, lambda dumper, alias: dumper.represent_str(alias[:]))
+    yaml = sys.modules["yaml"]
+    for dumper in (yaml.SafeDumper, yaml.Dumper, *((yaml.CSafeDumper, yaml.CDumper) if yaml.__with_libyaml__ else ())):
+        edits.set_item(dumper.yaml_representers, Alias, lambda dumper, alias: dumper.represent_str(alias[:]))
 
 
 def omegaconf(edits: Edits) -> None:

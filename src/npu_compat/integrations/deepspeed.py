@@ -1,6 +1,4 @@
-"""DeepSpeed's own handling of cards."""
-
-from __future__ import annotations
+"""Makes DeepSpeed's launcher and its choice of accelerator follow a script's CUDA settings."""
 
 import os
 from collections.abc import Callable
@@ -17,7 +15,7 @@ def steer_launcher(edits: Edits) -> None:
     from deepspeed.accelerator.npu_accelerator import NPU_Accelerator
 
     def naming(original: Any) -> Callable[..., list[str]]:
-        # The launcher reads this variable, deletes it and writes it anew for the ranks, whose scripts read CUDA's.
+        # The launcher takes its cards from this variable and rewrites it for the ranks. CUDA scripts read CUDA's name.
         return lambda accelerator: original(accelerator) if derived.chosen_by_user(ASCEND) else [CUDA]
 
     def exporting(original: Any) -> Callable[..., list[str]]:
@@ -32,6 +30,5 @@ def choose_accelerator(edits: Edits) -> None:
     if os.environ.get("DS_ACCELERATOR") != "cuda":
         raise Skip("DS_ACCELERATOR is not cuda")
     edits.set_item(os.environ, "DS_ACCELERATOR", "npu")
-    routes.fallback(
-        "changed", "DS_ACCELERATOR", "DS_ACCELERATOR=cuda is read as npu: DeepSpeed's CUDA kernels cannot run."
-    )
+    why = "DS_ACCELERATOR=cuda is read as npu: DeepSpeed's CUDA kernels cannot run."
+    routes.fallback("changed", "DS_ACCELERATOR", why)

@@ -2,12 +2,13 @@
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.integrations.releases import require
 
 
 def accept_cuda_device_map(edits: Edits) -> None:
     from diffusers.pipelines import pipeline_utils
 
-    strategies = getattr(pipeline_utils, "SUPPORTED_DEVICE_MAP", [])
-    if "npu" not in strategies:
-        raise Skip("this diffusers takes no device as a pipeline's device_map")
+    strategies = require(pipeline_utils.__name__, "SUPPORTED_DEVICE_MAP", since=(0, 28))
+    if strategies == ["balanced"]:
+        raise Skip("this diffusers takes no device as a pipeline's device_map, on CUDA either")
     edits.set(pipeline_utils, "SUPPORTED_DEVICE_MAP", [*strategies, "cuda"])

@@ -1,6 +1,4 @@
-"""``device="cuda"`` in safetensors, which reads the name in Rust and has a path for CUDA alone."""
-
-from __future__ import annotations
+"""``device="cuda"`` in safetensors, which parses the device in Rust, out of reach of the torch patches."""
 
 import sys
 from typing import Any
@@ -13,7 +11,7 @@ def apply(edits: Edits) -> None:
     package = sys.modules["safetensors"]
     real = package.safe_open
 
-    class Face(type):
+    class Opener(type):
         def __call__(cls, filename: Any, framework: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
             if framework not in ("pt", "torch", "pytorch") or device is None:
                 return real(filename, framework, device, *args, **kwargs)
@@ -26,12 +24,12 @@ def apply(edits: Edits) -> None:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
 
-    # The real class cannot be subclassed. load_file and load_model open their files through this name.
-    edits.set(package, "safe_open", Face("safe_open", (), {"__module__": "safetensors", "__doc__": real.__doc__}))
+    # The Rust class cannot be subclassed, hence the metaclass. load_file and load_model also open files by this name.
+    edits.set(package, "safe_open", Opener("safe_open", (), {"__module__": "safetensors", "__doc__": real.__doc__}))
 
 
 def _announce_float64(file: Any) -> None:
-    """The library makes its tensors from bytes on the card, past every call that the layer watches."""
+    """safetensors views bytes on the card as float64, so no patched call would see that dtype arrive."""
     if any(file.get_slice(name).get_dtype() == "F64" for name in file.keys()):  # noqa: SIM118
         from npu_compat.patches import wide_dtypes
 

@@ -1,7 +1,5 @@
 """Ray's "GPU" is the cluster's "NPU". There is one pool, so code in either spelling never books a card twice."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys
@@ -10,6 +8,8 @@ from typing import Any
 
 from npu_compat.core import callers
 from npu_compat.core.edits import Edits, rebind_early_imports
+from npu_compat.core.table import Lost
+from npu_compat.integrations.releases import predates
 from npu_compat.processes import cards
 from npu_compat.processes.visible_devices import ASCEND, CUDA, in_ascending_order
 
@@ -19,7 +19,7 @@ _SUBMITTERS = ("ray.actor", "ray.remote_function")
 def as_npu(request: Mapping[str, Any]) -> dict[str, Any]:
     translated = dict(request)
     if gpus := translated.pop("GPU", None):
-        # Not the sum: a request copied from a bundle or a total names the same cards twice.
+        # A request that was copied from a bundle or a total names the same cards under both keys, so do not add them.
         translated["NPU"] = max(gpus, translated.get("NPU", 0))
     return translated
 
@@ -58,6 +58,12 @@ def _assigned_ids(resource: str) -> list[Any]:
     return sorted(ids, key=lambda card: (len(str(card)), str(card)))
 
 
+def _replace_static(edits: Edits, manager: type, name: str, function: Callable[..., Any]) -> None:
+    if not hasattr(manager, name):
+        raise Lost(f"Ray's {manager.__name__} no longer has {name}")
+    edits.set(manager, name, staticmethod(function))
+
+
 def _count_cards(edits: Edits) -> None:
     from ray._private.accelerators.npu import NPUAcceleratorManager
     from ray._private.node import Node
@@ -74,9 +80,9 @@ def _count_cards(edits: Edits) -> None:
 
         return start
 
-    edits.set(NPUAcceleratorManager, "get_current_node_num_accelerators", staticmethod(cards.count))
+    _replace_static(edits, NPUAcceleratorManager, "get_current_node_num_accelerators", cards.count)
     if importlib.util.find_spec("acl") is None:  # CANN's Python module, without which Ray logs a traceback.
-        edits.set(NPUAcceleratorManager, "get_current_node_accelerator_type", staticmethod(chip_name))
+        _replace_static(edits, NPUAcceleratorManager, "get_current_node_accelerator_type", chip_name)
     edits.wrap(Node, "__init__", starting)
 
 
@@ -86,11 +92,9 @@ def _translate_requests(edits: Edits) -> None:
     def requesting(original: Any) -> Callable[..., Any]:
         def resources_from_ray_options(*args: Any, **kwargs: Any) -> Any:
             resources = original(*args, **kwargs)
-            # Ray Data and Serve call this for their own books, which are kept in "GPU".
-            submitting = sys._getframe(1).f_globals.get("__name__") in _SUBMITTERS
-            return (
-                as_npu(resources) if resources.get("GPU") and submitting and cluster.has_npu_resource() else resources
-            )
+            # Ray Data and Serve also call this, to track usage. They count in "GPU", so their calls are left alone.
+            submits_gpus = resources.get("GPU") and sys._getframe(1).f_globals.get("__name__") in _SUBMITTERS
+            return as_npu(resources) if submits_gpus and cluster.has_npu_resource() else resources
 
         return resources_from_ray_options
 
@@ -103,8 +107,8 @@ def _translate_requests(edits: Edits) -> None:
 
         return placement_group
 
-    homes = (sys.modules.get(name) for name in ("ray._common.utils", "ray._private.utils"))
-    home = next(module for module in homes if hasattr(module, "resources_from_ray_options"))
+    homes = [sys.modules.get(name) for name in ("ray._common.utils", "ray._private.utils")]
+    home = next((module for module in homes if hasattr(module, "resources_from_ray_options")), homes[-1])
     edits.wrap(home, "resources_from_ray_options", requesting)
     edits.wrap(sys.modules["ray.util.placement_group"], "placement_group", grouping)
 
@@ -134,20 +138,20 @@ def _report_gpus(edits: Edits) -> None:
     def identifying(original: Any) -> Callable[..., Any]:
         def get_accelerator_ids(context: Any) -> Any:
             ids = original(context)
-            # The rest of Ray picks its device manager from this, and wants one kind. Ray Train orders ranks by it.
+            # Ray picks its device manager from these ids and allows one kind. Ray Train sorts its ranks by the GPU ids.
             wants_gpu = callers.sees_cuda() or sys._getframe(1).f_globals.get("__name__", "").startswith("ray.train.")
             return {**ids, "GPU": list(map(str, _assigned_ids("NPU")))} if wants_gpu and ids.get("NPU") else ids
 
         return get_accelerator_ids
 
     for name in ("total_resources_per_node", "available_resources_per_node"):
-        if hasattr(state.GlobalState, name):
+        if hasattr(state.GlobalState, name) or not predates("ray", (2, 40)):  # Older releases total the node table.
             edits.wrap(state.GlobalState, name, _reporting(_values_with_gpu))
     edits.wrap(state.GlobalState, "node_table", _reporting(_nodes_with_gpu))
     edits.wrap(state.GlobalState, "placement_group_table", _reporting(_groups_with_gpu))
     edits.wrap(RuntimeContext, "get_assigned_resources", _reporting(with_gpu))
     edits.wrap(RuntimeContext, "get_accelerator_ids", identifying)
-    for module in (worker, sys.modules["ray"]):  # The second has a wrapper of Ray's own around the first's original.
+    for module in (worker, sys.modules["ray"]):  # ray.get_gpu_ids is Ray's own wrapper of the unpatched function.
         edits.wrap(module, "get_gpu_ids", _reporting(lambda ids: ids or _assigned_ids("NPU")))
     group = sys.modules["ray.util.placement_group"].PlacementGroup
     bundle_specs = group.bundle_specs.fget
@@ -161,13 +165,13 @@ def _show_assigned_cards(edits: Edits) -> None:
     setter = "set_current_process_visible_accelerator_ids"
     show_npus, show_gpus = getattr(NPUAcceleratorManager, setter), getattr(NvidiaGPUAcceleratorManager, setter)
 
-    # Ray may hide each kind of card that a worker did not ask for, but here both kinds are the same cards.
+    # Ray hides the NPUs from a worker that asked for GPUs, and the reverse. Here both name the same cards.
     def set_npus(ids: list[str]) -> None:
         if ids or not _assigned_ids("GPU"):
             value = in_ascending_order(",".join(map(str, ids)))
             show_npus(value.split(",") if value else [])
             if value and os.environ.get(ASCEND) == value:
-                os.environ[CUDA] = value  # Actors read it to learn their card.
+                os.environ[CUDA] = value  # CUDA actors read this variable to learn their card.
 
     def set_gpus(ids: list[str]) -> None:
         if ids or not _assigned_ids("NPU"):

@@ -1,6 +1,4 @@
-"""Ray Train's ``use_gpu``. Its "GPU" bundles and "nccl" translate like anyone's; its choice of card does not."""
-
-from __future__ import annotations
+"""Under Ray Train's ``use_gpu``, gives each worker its own current card and sight of its neighbours' cards."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +7,7 @@ from npu_compat.core import callers
 from npu_compat.core.edits import Edits
 from npu_compat.processes.visible_devices import ASCEND, CUDA
 
-# These make a worker's card the current one, and allow FSDP, only on CUDA.
+# These modules call set_device and allow FSDP only if CUDA is available, so they are answered as application code.
 _MODULES_THAT_NEED_CUDA = (
     "ray.train.torch.config",
     "ray.train.torch.train_loop_utils",
@@ -25,7 +23,7 @@ def select_each_workers_card(edits: Edits) -> None:
 def _sharing(original: Any) -> Callable[..., None]:
     def share(workers: Any, resource: str, variable: str) -> None:
         if variable == CUDA:
-            original(workers, resource, ASCEND)  # Ray has set it to one card, and it wins.
+            original(workers, resource, ASCEND)  # torch_npu obeys this variable, which Ray has set to one card.
         original(workers, resource, variable)
 
     return share

@@ -1,7 +1,5 @@
 """Gets the layer into Ray workers that do not inherit this process's environment."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Callable
@@ -32,7 +30,7 @@ def reach_workers(edits: Edits) -> None:
 
     def connecting(original: Any) -> Callable[..., Any]:
         def connect(node: Any, *args: Any, **kwargs: Any) -> Any:
-            # A cluster that this process has just started has its environment already.
+            # A cluster that this process started has inherited its environment, and needs nothing.
             if kwargs.get("mode") == worker.SCRIPT_MODE and not node.head:
                 job = kwargs["job_config"] = kwargs.get("job_config") or JobConfig()
                 job.set_runtime_env(_with_layer(job.runtime_env))

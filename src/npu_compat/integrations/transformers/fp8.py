@@ -5,8 +5,6 @@ from float8 fails, and only if the blocks divide every matrix. So the quantiser 
 the loader is handed weights that dequantise themselves on the host as it asks for each.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys
@@ -16,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.table import Skip
+from npu_compat.integrations.releases import require
 
 
 @dataclass
@@ -32,11 +30,10 @@ _loading: ContextVar[_Loading | None] = ContextVar("npu_compat FP8 loading", def
 
 def dequantise_on_load(edits: Edits) -> None:
     modeling = sys.modules["transformers.modeling_utils"]
-    if not hasattr(modeling, "get_hf_quantizer"):
-        raise Skip("this transformers is older than 4.56: use `npu-compat checkpoint convert --to bf16`")
-    edits.set_item(vars(modeling), "get_hf_quantizer", _without_fp8_quantiser(modeling.get_hf_quantizer))
+    get_quantizer = require(modeling.__name__, "get_hf_quantizer", since=(4, 56))  # Older releases refuse FP8 loudly.
+    edits.set_item(vars(modeling), "get_hf_quantizer", _without_fp8_quantiser(get_quantizer))
     for name, wrapper_of in (("from_pretrained", _tracked), ("_load_pretrained_model", _with_dequantised_weights)):
-        method = vars(modeling.PreTrainedModel)[name]  # A class method or a static one, by release.
+        method = vars(modeling.PreTrainedModel)[name]  # Releases differ on classmethod or staticmethod.
         wrapper = functools.wraps(method.__func__)(wrapper_of(method.__func__))
         edits.set(modeling.PreTrainedModel, name, type(method)(wrapper))
 

@@ -38,10 +38,10 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         part = self.read()[index]
-        return part.to(self._device, copy=part.shape != self.shape)  # A view would keep the whole alive.
+        return part.to(self._device, copy=part.shape != self.shape)  # A view would keep the whole weight alive.
 
     def to(self, device: Any) -> LazyTensor:
-        """Still lazy, so that under tensor parallelism only this rank's part reaches the card."""
+        """The result stays lazy, so that under tensor parallelism only this rank's slice reaches the card."""
         return LazyTensor(self._weight, self.dtype, device)
 
     def __getattr__(self, name: str) -> Any:
@@ -77,7 +77,7 @@ def take_over(settings: Any, arguments: dict[str, Any]) -> fp8.Scheme | None:
     config = arguments["config"] = copy.deepcopy(arguments["config"])
     fp8.forget_quantisation(config)
     arguments["quantization_config"] = None
-    config.dtype = torch.bfloat16  # What "auto" reads. A dtype that the caller named still wins.
+    config.dtype = torch.bfloat16  # dtype="auto" reads this. A dtype that the caller named still wins.
     if "dtype" in arguments and arguments["dtype"] in (None, "auto"):
         arguments["dtype"] = torch.bfloat16
     return scheme
@@ -96,15 +96,15 @@ def supply(arguments: dict[str, Any], scheme: fp8.Scheme, name: str) -> None:
     state: dict[str, Any] = {key: LazyTensor(weight, dtype) for key, weight in weights.items()}
     if any(weight.scale for weight in weights.values()):
         _announce(model, name, dtype, sum(tensor.size for tensor in tensors.values()))
-    if is_deepspeed_zero3_enabled():  # Its loader takes real tensors, and copies weights from rank 0 alone.
+    if is_deepspeed_zero3_enabled():  # ZeRO-3's loader needs real tensors, and reads weights on rank 0 only.
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         state = {
             key: lazy.read() if is_first or not weights[key].scale else torch.empty(lazy.shape, device="meta")
             for key, lazy in state.items()
         }
-    # With the files in hand, disk offloading would read the raw FP8 from them.
+    # The files are withheld, since disk offloading would read the raw FP8 from them.
     arguments.update(state_dict=state, checkpoint_files=None)
-    if "sharded_metadata" in arguments:  # 4.x, where one nameless file stands for a state dict.
+    if "sharded_metadata" in arguments:  # transformers 4 marks a given state dict by the file name "".
         arguments.update(sharded_metadata=None, checkpoint_files=[""])
 
 

@@ -1,24 +1,19 @@
 """Lets transformers 5 load the experts of a w8a8 checkpoint.
 
-It stacks a layer's experts into one wide parameter, and knows how to dequantise FP8 and packed weights for that.
-Plain int8 ones are dropped, which leaves the experts randomly initialised.
+transformers stacks a layer's experts into one floating-point parameter, and dequantises FP8 and packed weights for
+that (integrations/compressed_tensors.py). It drops plain int8 weights, which leaves the experts randomly initialised.
 """
 
-from __future__ import annotations
-
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.core.table import Skip
+from npu_compat.integrations.releases import require
 
 
 def dequantise_experts(edits: Edits) -> None:
-    operation = getattr(sys.modules["transformers.integrations.compressed_tensors"], "DecompressExperts", None)
-    if operation is None:
-        raise Skip("this transformers does not stack compressed experts")
+    operation = require("transformers.integrations.compressed_tensors", "DecompressExperts", since=(5, 0))
     edits.wrap(operation, "convert", _with_int8)
 
 
@@ -32,7 +27,7 @@ def _with_int8(original: Callable[..., dict[str, Any]]) -> Callable[..., dict[st
             if not key.rstrip("$").endswith(".weight"):
                 continue
             if (scales := input_dict.get(key.replace(".weight", ".weight_scale"))) is None:
-                result[key] = [weight.to(dtype) for weight in weights]  # Experts that the checkpoint left wide.
+                result[key] = [weight.to(dtype) for weight in weights]  # These experts were not quantised.
                 continue
             result[key] = [
                 (each.float() * scale.float()).to(dtype) for each, scale in zip(weights, scales, strict=True)

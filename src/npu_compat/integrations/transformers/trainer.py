@@ -1,7 +1,5 @@
 """transformers' Trainer, where its Ascend path differs from what a CUDA script expects."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +11,10 @@ from npu_compat.processes import derived, variables
 
 
 def accept_tf32(edits: Edits) -> None:
-    """TF32 only allows less precision. The switches that transformers then sets do nothing on the NPU."""
+    """transformers refuses ``tf32=True`` without an Ampere GPU, although the setting only permits less precision."""
     from transformers import training_args
 
-    edits.set(training_args, "is_torch_tf32_available", lambda: True)
+    edits.wrap(training_args, "is_torch_tf32_available", lambda original: lambda: True)
 
 
 def announce_one_card(edits: Edits) -> None:
@@ -40,7 +38,7 @@ def announce_one_card(edits: Edits) -> None:
 
 
 def forget_tensorflow(edits: Edits) -> None:
-    """For a transformers that was imported before USE_TF was set. It has found TensorFlow, but loads it later."""
+    """A transformers that was imported before the layer set USE_TF=0 has found TensorFlow, and would load it later."""
     from transformers.utils import import_utils
 
     if not getattr(import_utils, "_tf_available", False):
