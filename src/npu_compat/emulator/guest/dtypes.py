@@ -6,7 +6,8 @@ overrule them: softmax and log_softmax take float64, and index_select takes comp
 
 from __future__ import annotations
 
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,38 +23,26 @@ _NO_FLOAT64 = {
 }  # fmt: skip
 # Reported for aclnnIndex (vllm-project/vllm-omni issue 4911), aclnnGather and aclnnIndexAdd.
 _NO_COMPLEX = {"index", "gather", "index_add"}
-# No table lists float8 for any other operator, and even zero_ is reported to refuse it. Casts are checked apart.
+# No table lists float8 for any other operator, and even zero_ is reported to refuse it.
 _TAKES_FLOAT8 = {
     "copy_", "clone", "_local_scalar_dense", "_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm",
-    "_scaled_grouped_mm_v2",
+    "_scaled_grouped_mm_v2", "npu_dtype_cast", "_npu_dtype_cast",
 }  # fmt: skip
 
 
-def _is_float8(dtype: torch.dtype) -> bool:
-    return str(dtype).startswith("torch.float8")
-
-
-def _refuse(name: str, dtype: torch.dtype, code: int) -> NoReturn:
-    cann_name = "DOUBLE" if dtype == torch.double else str(dtype).removeprefix("torch.").upper()
-    raise RuntimeError(
-        f"{name}: NPU function error: call failed, error code is {code}\n"
-        f"AclNN_Parameter_Error(EZ1001): Tensor self not implemented for DT_{cann_name}, "
-        "should be in dtype support list."
-    )
-
-
-def check_cast(name: str, source: torch.dtype, target: torch.dtype) -> None:
-    """For a cast on the card. A copy to or from the host casts there, so it takes any dtype."""
-    for dtype in (source, target):
-        if source != target and dtype not in USUAL and _is_float8(dtype):
-            _refuse(name, dtype, 561103)
-
-
-def check(name: str, dtype: torch.dtype) -> None:
+def check(name: str, dtype: torch.dtype, args: Sequence[Any]) -> None:
     family = name.removesuffix("_")
+    # A copy to or from the host casts there, so it takes any dtype.
+    casts = name == "copy_" and all(isinstance(t, torch.Tensor) and not t.is_cpu for t in args)
+    casts = (casts and args[0].dtype != args[1].dtype) or (name.endswith("dtype_cast") and args[0].dtype != args[1])
     if (
         (dtype == torch.double and family in _NO_FLOAT64)
         or (dtype.is_complex and family in _NO_COMPLEX)
-        or (_is_float8(dtype) and name not in _TAKES_FLOAT8)
+        or (str(dtype).startswith("torch.float8") and (casts or name not in _TAKES_FLOAT8))
     ):
-        _refuse(name, dtype, 161002)
+        cann_name = "DOUBLE" if dtype == torch.double else str(dtype).removeprefix("torch.").upper()
+        raise RuntimeError(
+            f"{name}: NPU function error: call failed, error code is {561103 if casts else 161002}\n"
+            f"AclNN_Parameter_Error(EZ1001): Tensor self not implemented for DT_{cann_name}, "
+            "should be in dtype support list."
+        )

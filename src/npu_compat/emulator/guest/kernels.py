@@ -1,7 +1,8 @@
-"""NPU kernels that run a CPU function on the same bytes."""
+"""NPU kernels that run a CPU function on the same bytes. Every one of them passes through `launch`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dtypes, internals, randomness, syncs
+from . import internals, randomness, syncs
 from .counting import COUNTERS, tally_attention
 from .memory import CPU, Move, host_view, results_to
 from .operands import Operands
@@ -17,23 +18,50 @@ from .substitutes import SUBSTITUTES
 
 Kernel = Callable[..., Any]
 
-_TAKE_HOST_TENSORS = (
-    "index", "_index_put_impl_", "_foreach_", "_fused_", "_ctc_loss", "_pack_padded", "_pad_packed", "lstm",
-)  # fmt: skip
 _HOST_ARGUMENTS = ("actual_seq_qlen", "actual_seq_kvlen", "seed", "offset")  # Tensors in the _v3 operators.
 _FIRST_HOST_RESULT = {"npu_fusion_attention_v3": 4, "_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
 
-_calls = COUNTERS.calls
+HOOKS: list[Callable[[Operands, Callable[[Operands], Any], Callable[[], Any]], Any]] = []
+"""Each stands around every launch, as ``hook(operands, compute, proceed)``, and returns the launch's result.
+
+``proceed()`` runs the launch and gives its results on the card. ``compute(operands)`` gives them on the host, and
+can be called again later; it writes to the arguments of an in-place operator, but not to ``out=``.
+"""
 
 
-def _name(op: internals.Operator) -> str:
-    return internals.schema(op).name.partition("::")[2]
+def launch(operands: Operands, compute: Callable[[Operands], Any], deliver: Callable[[Any], Any] | None = None) -> Any:
+    """Count one operator call, refuse it if a card would, compute it on the host and hand its results to the card."""
+    COUNTERS.calls[operands.name] += 1
+    operands.check()
+    if syncs.waits(operands.name, *operands.given):
+        COUNTERS.calls["host_sync"] += 1
+
+    def proceed() -> Any:
+        result = compute(operands)
+        if deliver:
+            return deliver(result)
+        if first := _FIRST_HOST_RESULT.get(operands.name):
+            return *results_to(result[:first], operands.device), *result[first:]
+        return results_to(result, operands.device)
+
+    for hook in HOOKS:
+        proceed = functools.partial(hook, operands, compute, proceed)
+    return proceed()
 
 
-def _results(name: str, result: Any, device: torch.device) -> Any:
-    if first := _FIRST_HOST_RESULT.get(name):
-        return *results_to(result[:first], device), *result[first:]
-    return results_to(result, device)
+def _below_autograd(kernel: Kernel) -> Kernel:
+    """The CPU operators that a kernel calls must be hidden from autograd, autocast and __torch_function__."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with internals.no_torch_function(), internals.kernels_only():
+            return kernel(*args, **kwargs)
+
+    return run
+
+
+def _seeded(operands: Operands) -> contextlib.AbstractContextManager[None]:
+    is_random = torch.Tag.nondeterministic_seeded in operands.operator.tags
+    return randomness.drawing(operands.device, operands.generator) if is_random else contextlib.nullcontext()
 
 
 def _scratch(out: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
@@ -48,126 +76,85 @@ def _write_back(out: Any, value: Any) -> None:
 
 def aten_kernel(op: internals.Operator) -> Kernel:
     """Runs the operator's own CPU kernel."""
-    schema, name = internals.schema(op), _name(op)
-    compute = internals.entry_point(op)
-    if substitute := SUBSTITUTES.get(f"{name}.{schema.overload_name}".removesuffix(".")):
-        compute = functools.partial(substitute, compute)
+    schema, function = internals.schema(op), internals.entry_point(op)
+    if substitute := SUBSTITUTES.get(op.name().partition("::")[2]):
+        function = functools.partial(substitute, function)
     outs = [argument.name for argument in schema.arguments if argument.is_out]
     returns_self = bool(schema.returns) and schema.returns[0].alias_info is not None
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    may_mix = name.startswith(_TAKE_HOST_TENSORS)
-    reads_card = syncs.RULES.get(name)
+
+    def compute(operands: Operands) -> Any:
+        scratch = {out: _scratch(operands.kwargs[out]) for out in outs}
+        with _seeded(operands):
+            result = function(*operands.args, **{**operands.kwargs, **scratch})
+        return tuple(scratch.values()) if outs else result
+
+    def write_outs(targets: list[Any], values: Any) -> Any:
+        for target, value in zip(targets, values, strict=True):
+            _write_back(target, value)
+        return None if not schema.returns else targets[0] if len(outs) == 1 else tuple(targets)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        _calls[name] += 1
-        with internals.no_torch_function(), internals.kernels_only():
-            operands = Operands(args, kwargs)
-            device = operands.device(name, may_mix)
-            operands.check_dtypes(name)
-            if reads_card and reads_card(args, kwargs):
-                _calls["host_sync"] += 1
-            for out in outs:
-                operands.kwargs[out] = _scratch(operands.kwargs[out])
-            if is_random:
-                with randomness.drawing(device, operands.generator):
-                    result = compute(*operands.args, **operands.kwargs)
-            else:
-                result = compute(*operands.args, **operands.kwargs)
-            if not outs:
-                return args[0] if returns_self else _results(name, result, device)
-            for out in outs:
-                _write_back(kwargs[out], operands.kwargs[out])
-            if not schema.returns:
-                return None
-            return kwargs[outs[0]] if len(outs) == 1 else tuple(kwargs[out] for out in outs)
+        operands = Operands(op, args, kwargs)
+        if outs:
+            return launch(operands, compute, functools.partial(write_outs, [kwargs[out] for out in outs]))
+        return launch(operands, compute, (lambda _: args[0]) if returns_self else None)
 
-    return run
+    return _below_autograd(run)
 
 
-def copy_kernel(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
-    _calls["copy_"] += 1
-    with internals.no_torch_function(), internals.kernels_only():
-        if isinstance(source, Tensor) and not source.is_cpu:
-            if not target.is_cpu:
-                dtypes.check_cast("copy_", source.dtype, target.dtype)
-            elif target.numel():
-                _calls["host_sync"] += 1
-                torch.ops.npu.get_npu_format(source)  # Like the real copy, refuses the storages of legacy torch.save.
-            source = host_view(source)
-        host_view(target).copy_(source)
-    return target
+def copy_kernel(op: internals.Operator) -> Kernel:
+    def run(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+        if target.is_cpu and target.numel():
+            torch.ops.npu.get_npu_format(source)  # Like the real copy, refuses the storages of legacy torch.save.
+        return launch(
+            Operands(op, (target, source), {}), lambda host: host.args[0].copy_(host.args[1]), lambda _: target
+        )
 
-
-def cast_kernel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    dtypes.check_cast("npu_dtype_cast", tensor.dtype, dtype)
-    with internals.no_torch_function(), internals.kernels_only():
-        result = internals.empty(tensor.shape, dtype=dtype, device=tensor.device)
-        host_view(result).copy_(host_view(tensor))
-    return result
+    return _below_autograd(run)
 
 
 def host_autograd_kernel(op: internals.Operator) -> Kernel:
     """Runs the operator on CPU copies, so the CPU's gradient formulas apply."""
-    name = _name(op)
-    reads_card = syncs.RULES.get(name)
+
+    def compute(operands: Operands) -> Any:
+        with internals.no_autocast(), _seeded(operands):
+            return op(*operands.args, **operands.kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        _calls[name] += 1
-        operands = Operands(args, kwargs, lambda tensor: Move.apply(tensor, CPU))
-        device = operands.device(name, name.startswith(_TAKE_HOST_TENSORS))
-        operands.check_dtypes(name)
-        if reads_card and reads_card(args, kwargs):
-            _calls["host_sync"] += 1
-        with internals.no_autocast():
-            if torch.Tag.nondeterministic_seeded in op.tags:
-                with randomness.drawing(device, None):
-                    result = op(*operands.args, **operands.kwargs)
-            else:
-                result = op(*operands.args, **operands.kwargs)
-        if isinstance(result, Tensor):
-            return Move.apply(result, device)
-        return tuple(Move.apply(part, device) for part in result)
+        operands = Operands(op, args, kwargs, lambda tensor: Move.apply(tensor, CPU))
+        return launch(operands, compute, lambda result: results_to(result, operands.device, Move.apply))
 
     return run
 
 
-def fused_kernel(op: internals.Operator, function: Kernel) -> Kernel:
+def fused_kernel(op: internals.Operator, model: Kernel) -> Kernel:
     """Runs our model of one of torch_npu's own operators."""
-    name = _name(op)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        _calls[name] += 1
-        with internals.no_torch_function(), internals.kernels_only():
-            operands = Operands(args, kwargs)
-            device = operands.device(name)
-            return results_to(function(*operands.args, **operands.kwargs), device)
+        return launch(Operands(op, args, kwargs), lambda host: model(*host.args, **host.kwargs))
 
-    return run
+    return _below_autograd(run)
 
 
-def attention_kernel(op: internals.Operator, function: Kernel) -> Kernel:
-    """Like `fused_kernel`, for operators with dozens of arguments: `function` gets them all in one mapping."""
-    name = _name(op)
+def attention_kernel(op: internals.Operator, model: Kernel) -> Kernel:
+    """Like `fused_kernel`, for operators with dozens of arguments: `model` gets them all in one mapping."""
     defaults = {argument.name: argument.default_value for argument in internals.schema(op).arguments}
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        _calls[name] += 1
         named = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-        with internals.no_torch_function(), internals.kernels_only():
-            operands = Operands((), {key: value for key, value in named.items() if key not in _HOST_ARGUMENTS})
-            for key in _HOST_ARGUMENTS:
-                if isinstance(named.get(key), Tensor) and not named[key].is_cpu:
-                    raise RuntimeError(f"{name}: {key}: tensor must be on CPU")
-            device = operands.device(name)
-            result = function({**named, **operands.kwargs, "device": device})
-            tally_attention(name, named["input_layout"])
-            return _results(name, result, device)
+        operands = Operands(op, (), {key: value for key, value in named.items() if key not in _HOST_ARGUMENTS})
+        on_host = {key: named[key] for key in _HOST_ARGUMENTS if key in named}
+        for key, value in on_host.items():
+            if isinstance(value, Tensor) and not value.is_cpu:
+                raise RuntimeError(f"{operands.name}: {key}: tensor must be on CPU")
+        result = launch(operands, lambda host: model({**on_host, **host.kwargs, "device": host.device}))
+        tally_attention(operands.name, named["input_layout"])
+        return result
 
-    return run
+    return _below_autograd(run)
 
 
-def missing_kernel(name: str) -> Kernel:
-    def run(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"torch_npu's operator {name} is not emulated: it needs a real card")
-
-    return run
+def missing_kernel(op: internals.Operator) -> Kernel:
+    raise NotImplementedError(
+        f"torch_npu's operator {op.name().partition('::')[2]} is not emulated: it needs a real card"
+    )

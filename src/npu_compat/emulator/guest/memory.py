@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,11 +45,11 @@ def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
     return copy
 
 
-def results_to(result: Any, device: torch.device) -> Any:
+def results_to(result: Any, device: torch.device, copy: Callable[..., Any] = copy_to) -> Any:
     if isinstance(result, Tensor):
-        return copy_to(result, device)
+        return copy(result, device)
     if isinstance(result, (tuple, list)):
-        return type(result)([results_to(part, device) for part in result])
+        return type(result)([results_to(part, device, copy) for part in result])
     return result
 
 

@@ -11,8 +11,12 @@ import torch_npu
 from torch import Tensor
 
 from . import dtypes
-from .internals import Device, Generator
+from .internals import Device, Generator, Operator, schema
 from .memory import CPU, host_view
+
+_TAKE_HOST_TENSORS = (
+    "copy_", "index", "_index_put_impl_", "_foreach_", "_fused_", "_ctc_loss", "_pack_padded", "_pad_packed", "lstm",
+)  # fmt: skip
 
 
 @functools.cache
@@ -24,8 +28,10 @@ class Operands:
     """The arguments of one call as a CPU kernel takes them, and what was met while converting them."""
 
     def __init__(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Callable[[Tensor], Tensor] = host_view
+        self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Callable[..., Any] = host_view
     ) -> None:
+        self.operator, self.name = op, schema(op).name.partition("::")[2]
+        self.given = args, kwargs  # With the card's tensors, which `args` and `kwargs` do not keep alive.
         self._convert = convert
         self._cards: list[int] = []
         self._host_tensors = False
@@ -57,18 +63,19 @@ class Operands:
             return None
         return value
 
-    def check_dtypes(self, name: str) -> None:
-        for dtype in self._unusual_dtypes:
-            dtypes.check(name, dtype)
-
-    def device(self, name: str, may_mix: bool = False) -> torch.device:
-        """The card that the call runs on."""
-        if not self._cards:
-            return _card(torch_npu.npu.current_device()) if self._named_device is None else self._named_device
-        if not may_mix and (self._host_tensors or self._cards.count(self._cards[0]) != len(self._cards)):
+    def check(self) -> None:
+        """Raise if a card would refuse the call."""
+        mixed = self._host_tensors or len(set(self._cards)) > 1
+        if self._cards and mixed and not self.name.startswith(_TAKE_HOST_TENSORS):
             found = [f"npu:{index}" for index in sorted(set(self._cards))] + ["cpu"] * self._host_tensors
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{' and '.join(found)}! (when checking the arguments of {name})"
+                f"{' and '.join(found)}! (when checking the arguments of {self.name})"
             )
-        return _card(self._cards[0])
+        for dtype in self._unusual_dtypes:
+            dtypes.check(self.name, dtype, self.given[0])
+
+    @property
+    def device(self) -> torch.device:
+        """The card that the call runs on."""
+        return _card(self._cards[0]) if self._cards else self._named_device or _card(torch_npu.npu.current_device())

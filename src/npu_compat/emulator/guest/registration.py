@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import attention, fused, inference_attention, internals, jobs, kernels, randomness
@@ -12,6 +12,14 @@ from .kernels import Kernel
 
 _CARD, _AUTOGRAD = "PrivateUse1", "AutogradPrivateUse1"
 
+# Our models of torch_npu's own operators, by name, each table with the kind of kernel that runs it.
+_MODELS: tuple[tuple[Callable[..., Kernel], Mapping[str, Kernel]], ...] = (
+    (kernels.attention_kernel, attention.OPERATORS),
+    (kernels.attention_kernel, inference_attention.OPERATORS),
+    (kernels.fused_kernel, fused.OPERATORS),
+    (kernels.fused_kernel, randomness.OPERATORS),
+    (kernels.fused_kernel, dict.fromkeys(("npu_dtype_cast", "_npu_dtype_cast"), lambda x, dtype: x.to(dtype))),
+)
 # Allocation, views and operators that only call other operators stay torch_npu's own.
 _KEPT = {
     "empty", "empty_strided", "empty_like", "empty_with_format", "view", "as_strided", "as_strided_", "unfold",
@@ -37,32 +45,25 @@ def install() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that kernels are being replaced.
         for qualified in internals.operators_with_kernel(_CARD):
-            namespace, _, full_name = qualified.partition("::")
-            choose = {"aten": _aten_kernel, "npu": _npu_kernel}.get(namespace)
-            if choose and (kernel := choose(qualified, full_name)):
-                internals.register(qualified, _CARD, kernel)
+            if make := _maker(*qualified.split("::")):
+                internals.register(qualified, _CARD, _on_first_call(qualified, make))
         for names, make in ((_DECOMPOSED, internals.decomposition), (_HOST_AUTOGRAD, kernels.host_autograd_kernel)):
             for name in names:
                 internals.register(f"aten::{name}", _AUTOGRAD, _on_first_call(f"aten::{name}", make))
     jobs.watch_process_groups()
 
 
-def _aten_kernel(qualified: str, full_name: str) -> Kernel | None:
-    if full_name.partition(".")[0] in _KEPT:
+def _maker(namespace: str, full_name: str) -> Callable[[internals.Operator], Kernel] | None:
+    """What makes the operator's kernel, or None if torch_npu's own stays."""
+    if namespace == "aten" and full_name.partition(".")[0] not in _KEPT:
+        return kernels.copy_kernel if full_name == "copy_" else kernels.aten_kernel
+    if namespace != "npu":
         return None
-    return kernels.copy_kernel if full_name == "copy_" else _on_first_call(qualified, kernels.aten_kernel)
-
-
-def _npu_kernel(qualified: str, full_name: str) -> Kernel | None:
-    if full_name in ("npu_dtype_cast", "_npu_dtype_cast"):
-        return kernels.cast_kernel
-    if function := attention.OPERATORS.get(full_name) or inference_attention.OPERATORS.get(full_name):
-        return _on_first_call(qualified, functools.partial(kernels.attention_kernel, function=function))
-    if model := fused.OPERATORS.get(full_name) or randomness.OPERATORS.get(full_name):
-        return _on_first_call(qualified, functools.partial(kernels.fused_kernel, function=model))
-    if full_name.startswith(("npu_", "_npu_")) and not any(word in full_name for word in _KEPT_WORDS):
-        return kernels.missing_kernel(full_name)
-    return None
+    for make, models in _MODELS:
+        if full_name in models:
+            return functools.partial(make, model=models[full_name])
+    is_missing = full_name.startswith(("npu_", "_npu_")) and not any(word in full_name for word in _KEPT_WORDS)
+    return kernels.missing_kernel if is_missing else None
 
 
 def _on_first_call(qualified: str, make: Callable[[internals.Operator], Kernel]) -> Kernel:

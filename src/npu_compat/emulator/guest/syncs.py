@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-
-Rule = Callable[[Sequence[Any], Mapping[str, Any]], bool]
 
 # These return a Python value, or a tensor whose shape depends on the data.
 _ALWAYS = (
@@ -20,8 +18,11 @@ def _on_card(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu
 
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(_ALWAYS, lambda args, kwargs: True),
-    "index": lambda args, kwargs: any(_on_card(i) and i.dtype in (torch.bool, torch.uint8) for i in args[1]),
-    "repeat_interleave": lambda args, kwargs: _on_card(args[:2][-1]) and kwargs.get("output_size") is None,
-}
+def waits(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if name == "copy_":
+        return args[0].is_cpu and args[0].numel() > 0
+    if name == "index":
+        return any(_on_card(index) and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    if name == "repeat_interleave":
+        return _on_card(args[:2][-1]) and kwargs.get("output_size") is None
+    return name in _ALWAYS
