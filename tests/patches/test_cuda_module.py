@@ -146,3 +146,9 @@ def test_pinned_loading():
     batches = list(torch.utils.data.DataLoader(torch.arange(4.0), batch_size=2, pin_memory=True))
     assert all(batch.is_pinned() for batch in batches)
     on_card(batches[0].cuda(non_blocking=True))
+
+
+def test_a_jiterator_function_can_be_defined_but_not_called():
+    twice = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T a) { return a + a; }")
+    with pytest.raises(NotImplementedError, match=r"torch\.cuda\.jiterator has no counterpart.*torch operators"):
+        twice(torch.ones(1, device="cuda"))

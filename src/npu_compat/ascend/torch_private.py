@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.table import Skip
+from npu_compat.core.table import Lost
 
 _C: Any = torch._C
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
@@ -35,7 +35,7 @@ def original_attribute(cls: type, name: str) -> Any:
 def _writable(cls: type) -> Iterator[None]:
     flags = ctypes.c_ulong.from_address(id(cls) + _FLAGS_OFFSET)
     if flags.value != cls.__flags__:
-        raise Skip(f"this Python lays out its types differently, so {cls.__name__} cannot be changed safely")
+        raise Lost(f"this Python lays out its types differently, so {cls.__name__} cannot be changed safely")
     immutable = flags.value & _IMMUTABLE_TYPE
     flags.value &= ~_IMMUTABLE_TYPE
     try:
@@ -61,7 +61,7 @@ def wrap_builtin(edits: Edits, module: ModuleType, name: str, wrapper_of: Callab
     from torch.jit import _builtins
     from torch.utils._device import _device_constructors
 
-    _device_constructors()  # It remembers the functions that it first sees, and modes are handed the originals.
+    _device_constructors()  # torch caches this set at its first call, and it must hold the unwrapped functions.
     original = getattr(module, name)
     operator = _builtins._find_builtin(original)
     edits.wrap(module, name, wrapper_of)
@@ -99,7 +99,7 @@ def has_storage(tensor: torch.Tensor) -> bool:
 
 
 def as_subclass(cls: type[_Subclass], tensor: torch.Tensor) -> _Subclass:
-    """Unlike the public method, it makes no view, which trips dynamo."""
+    """Like Tensor.as_subclass, but the result is not a view, since dynamo fails on such a view."""
     return torch.Tensor._make_subclass(cls, tensor)
 
 

@@ -16,7 +16,7 @@ from npu_compat.patches.translation import on_card, translate_parameters, transl
 def patch_autocast(edits: Edits) -> None:
     translate_parameters(edits, torch.autocast, "__init__", "device_type")
     translate_parameters(edits, torch.amp.autocast_mode, "_cast", "device_type")  # custom_fwd's cast_inputs
-    # Before 2.10, torch_npu leaves float32 out, and autocast then switches itself off.
+    # Before 2.10, torch_npu does not list float32 as an autocast dtype, and autocast then switches itself off.
     edits.wrap(npu, "get_amp_supported_dtype", lambda original: lambda: [*dict.fromkeys([*original(), torch.float32])])
     get_dtype, set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
     wrappers: dict[str, Callable[[Any], Callable[..., Any]]] = {
@@ -28,12 +28,11 @@ def patch_autocast(edits: Edits) -> None:
         "set_autocast_gpu_dtype": lambda original: lambda dtype: set_dtype("npu", dtype),
     }
     for name, wrapper_of in wrappers.items():
-        if hasattr(torch, name):
-            torch_private.wrap_builtin(edits, torch, name, wrapper_of)
+        torch_private.wrap_builtin(edits, torch, name, wrapper_of)
 
 
 def _defaulting_to_the_card(arguments: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For the functions whose older form has no device type, and means CUDA."""
+    """Called without a device type, these functions mean CUDA, so the wrapper supplies "npu"."""
 
     def wrapper_of(original: Callable[..., Any]) -> Callable[..., Any]:
         translated = translating_all(original)
@@ -51,8 +50,7 @@ def _defaulting_to_the_card(arguments: int) -> Callable[[Callable[..., Any]], Ca
 def patch_loss_scaling(edits: Edits) -> None:
     translate_parameters(edits, torch.amp.GradScaler, "__init__", "device")
     for name in ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"):
-        if hasattr(torch, name):
-            torch_private.wrap_builtin(edits, torch, name, _honouring_the_loss_scale)
+        torch_private.wrap_builtin(edits, torch, name, _honouring_the_loss_scale)
 
 
 def _honouring_the_loss_scale(original: Callable[..., None]) -> Callable[..., None]:

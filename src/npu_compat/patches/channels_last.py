@@ -25,7 +25,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     made = function(*args, **{**kwargs, "memory_format": plain})
     if function.__name__ == "to":
         return _restride(made, layout)
-    # What a factory makes is a leaf.
+    # A factory's result must be an autograd leaf, so the permutation is not recorded.
     return _restride(made.detach(), layout).detach().requires_grad_(made.requires_grad)
 
 

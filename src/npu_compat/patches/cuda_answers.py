@@ -25,12 +25,12 @@ def get_device_capability(device: Any = None) -> tuple[int, int]:
 
 
 class DeviceProperties:
-    """torch_npu's, which leaves None in the fields that gates read."""
+    """torch_npu's properties, with the fields filled in that it leaves None and that feature checks read."""
 
     def __init__(self, device: Any = None) -> None:
         self._real = npu.get_device_properties(to_npu(device))
         self.major, self.minor = get_device_capability(device)
-        # Releases that do not count the cores still have at least one.
+        # Older releases do not report the number of cores, and callers divide by it.
         self.multi_processor_count = getattr(self._real, "cube_core_num", None) or 1
 
     def __getattr__(self, name: str) -> Any:
@@ -50,7 +50,7 @@ def device_memory_used(device: Any = None) -> int:
 
 
 class _DefaultGenerators(Sequence[torch.Generator]):
-    """torch_npu makes its tuple when the card starts."""
+    """A live view of npu.default_generators, a tuple that torch_npu replaces when the card starts."""
 
     def __getitem__(self, index: Any) -> Any:
         return npu.default_generators[index]
@@ -61,7 +61,7 @@ class _DefaultGenerators(Sequence[torch.Generator]):
 
 def _graph_class() -> type:
     class graph(npu.graph):  # type: ignore[misc]
-        """torch_npu's, which names its first parameter differently and has another in fourth place."""
+        """npu.graph with CUDA's signature, whose first and fourth parameters differ from torch_npu's."""
 
         def __init__(
             self, cuda_graph: Any, pool: Any = None, stream: Any = None, capture_error_mode: str = "global", **more: Any
@@ -120,7 +120,7 @@ ANSWERS: dict[str, Any] = {
     "device_memory_used": device_memory_used,
     "default_generators": _DefaultGenerators(),
     "get_stream_from_external": lambda data_ptr, device=None: npu.ExternalStream(data_ptr, to_npu(device)),
-    "nccl.is_available": lambda tensors: False,  # Within one process; torch then copies between the cards.
+    "nccl.is_available": lambda tensors: False,  # torch.cuda.comm then falls back to plain copies.
     "nccl.version": lambda: (2, 10, 0),  # The first NCCL with bf16 and AVG, which gates ask for and HCCL has.
     "nvtx.range_start": range_start,
     "nvtx.range_end": range_end,
@@ -129,6 +129,7 @@ ANSWERS: dict[str, Any] = {
     "nvtx.range": _range,
     "nvtx.mark": lambda msg: npu.mstx.mark(msg or " "),
 }
+# Only newer releases of torch_npu have these two. Without an answer, the name raises an error that says so.
 if hasattr(npu, "graph"):
     ANSWERS["graph"] = _graph_class()
 if not hasattr(npu, "ExternalStream"):

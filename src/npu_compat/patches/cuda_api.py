@@ -18,15 +18,13 @@ from npu_compat.patches.cuda_answers import ANSWERS
 from npu_compat.patches.translation import to_npu, translate_parameters
 
 Fate = Literal["mapped", "kept", "no-op", "error"]
-# Useful in these modules, though not in their __all__.
-_UNLISTED = {"nccl": ("version", "is_available"), "jiterator": ("_create_jit_fn", "_create_multi_output_jit_fn")}
 
 
 class Entry(NamedTuple):
     module: ModuleType
     submodule: str
     name: str
-    key: str  # As the tables spell it: a name that torch.cuda has too goes without its submodule.
+    key: str  # The name in the tables: "nvtx.mark", or just "synchronize" if torch.cuda exports it too.
     fate: Fate
 
 
@@ -34,9 +32,9 @@ def entries() -> Iterator[Entry]:
     """Each public name of this torch's ``torch.cuda``, and what becomes of it."""
     for submodule in cuda_names.MODULES:
         module = sys.modules.get(f"torch.cuda.{submodule}".rstrip("."))
-        if module is None:
+        if module is None:  # Each version of torch has only some of the submodules and names.
             continue
-        for name in (*_public_names(module), *_UNLISTED.get(submodule, ()), *cuda_names.PRIVATE.get(submodule, ())):
+        for name in (*_public_names(module), *cuda_names.UNLISTED.get(submodule, ())):
             if not hasattr(module, name) or isinstance(getattr(module, name), ModuleType):
                 continue
             is_shared = submodule in ("", "graphs", "green_contexts", "memory", "random", "streams")
@@ -67,24 +65,26 @@ def _npu_home(key: str) -> Any:
 
 
 def apply(edits: Edits) -> None:
-    replacements: dict[int, object] = {}  # One for each original, under however many names it goes.
+    replacements: dict[int, object] = {}  # A function with several names gets one replacement for all of them.
     for entry in list(entries()):
         original = getattr(entry.module, entry.name)
-        is_tensor_type = not entry.submodule and entry.name.endswith("Tensor")  # They have a patch of their own.
+        is_tensor_type = not entry.submodule and entry.name.endswith("Tensor")  # legacy_types.py patches these.
         if entry.fate != "kept" and not is_tensor_type:
             if id(original) not in replacements:
                 replacements[id(original)] = _replacement(entry, original)
             edits.set(entry.module, entry.name, replacements[id(original)])
-    translate_parameters(edits, npu.device, "__init__", "device")  # Streams choose their card through it too.
+    translate_parameters(edits, npu.device, "__init__", "device")  # Stream(device) calls npu.device too.
     edits.wrap(
         torch.cuda._utils, "_get_device_index", lambda original: _calling(npu.utils, "_get_device_index", original)
     )
+    # Defining a jiterator function is harmless, and torch's own test tables do it on import. Only calling one fails.
+    edits.wrap(torch.cuda.jiterator._JittedFunction, "__call__", lambda original: _refusal("jiterator", "", original))
     edits.wrap(torch.backends.cuda, "is_built", lambda original: _question(lambda: True, original))
 
 
 def _replacement(entry: Entry, original: Any) -> Any:
     if entry.fate == "error":
-        return _refusal(entry, original)
+        return _refusal(entry.submodule, entry.name, original)
     replacement = cuda_names.NO_OPS.get(entry.key) or ANSWERS.get(entry.key)
     if replacement is None:
         home, name = _npu_home(entry.key), cuda_names.RENAMED.get(entry.key, entry.key)
@@ -122,20 +122,21 @@ def _calling(home: Any, name: str, original: Any) -> Callable[..., Any]:
             *args[len(is_device) :],
         )
         kwargs = {keywords.get(key, key): to_npu(value) if "device" in key else value for key, value in kwargs.items()}
-        # Looked up each time, so that whatever wraps torch_npu's function later is heard.
+        # The function is looked up at each call, since a library may wrap it later.
         return getattr(home, name)(*args, **kwargs)
 
     return call
 
 
-def _refusal(entry: Entry, original: Any) -> Any:
-    remedies = cuda_names.REMEDIES
-    remedy = remedies.get(entry.name) or remedies.get(entry.submodule) or cuda_names.DEFAULT_REMEDY
-    message = f"{entry.module.__name__}.{entry.name} has no counterpart in this torch_npu. {remedy}"
+def _refusal(submodule: str, name: str, original: Any) -> Any:
+    remedy = cuda_names.REMEDIES.get(name) or cuda_names.REMEDIES.get(submodule) or cuda_names.DEFAULT_REMEDY
+    message = (
+        f"{'.'.join(filter(None, ('torch.cuda', submodule, name)))} has no counterpart in this torch_npu. {remedy}"
+    )
 
     def refuse(*args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(message)
 
     if isinstance(original, type):
-        return type(entry.name, (), {"__new__": refuse, "__module__": entry.module.__name__, "__doc__": message})
+        return type(name, (), {"__new__": refuse, "__module__": original.__module__, "__doc__": message})
     return functools.wraps(original)(refuse)

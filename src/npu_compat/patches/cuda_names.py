@@ -22,7 +22,7 @@ QUESTIONS = {
 
 RENAMED = {"CUDAGraph": "NPUGraph"}
 
-# Right as they are: they hold on any device, or pass through something else that is translated.
+# These need no patch: they work on any device, or call something that is already translated.
 KEPT = {
     *("CudaError", "DeferredCudaCallError", "cudaStatus", "has_half", "has_magma", "get_arch_list"),
     *("get_gencode_flags", "autocast", "custom_fwd", "custom_bwd", "GradScaler"),
@@ -34,7 +34,7 @@ def _nothing() -> Iterator[None]:
     yield
 
 
-# They steer NVIDIA's tools and libraries, and no result depends on them. With what each returns.
+# These only steer NVIDIA's tools and libraries, so they can do nothing without changing a result.
 NO_OPS: dict[str, Any] = {
     "profiler.start": lambda: None,
     "profiler.stop": lambda: None,
@@ -47,11 +47,11 @@ NO_OPS: dict[str, Any] = {
     "tunable.record_untuned_is_enabled": lambda: False,
 }
 
-# Private, but in every guide to its subject.
-PRIVATE = {"memory": ("_record_memory_history", "_snapshot", "_dump_snapshot")}
+# By submodule, the names that are in common use but not in its __all__.
+UNLISTED = {"nccl": ("version", "is_available"), "memory": ("_record_memory_history", "_snapshot", "_dump_snapshot")}
 
 _SENSORS = "Read it from `npu-smi info`."
-# By name or by submodule.
+# The advice in the error for a refused name, keyed by that name or by its submodule.
 REMEDIES = {
     "temperature": _SENSORS,
     "power_draw": _SENSORS,

@@ -37,7 +37,7 @@ def _impl(original: Any) -> Callable[..., Any]:
             return
         name = (op_name if isinstance(op_name, str) else op_name.name()).rpartition("::")[2]
         if f"{self.ns}::{name}" not in torch._C._dispatch_get_registrations_for_dispatch_key(key):
-            # Past torch's records, which would forbid a kernel written for the NPU to take its place.
+            # This bypasses Library's bookkeeping, which would refuse a real NPU kernel that is registered later.
             self.m.impl(name, key, fn, options.get("with_keyset", False))
 
     return impl

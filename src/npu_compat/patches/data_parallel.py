@@ -16,7 +16,7 @@ Tensors = Sequence[torch.Tensor]
 def apply(edits: Edits) -> None:
     for copy in (_broadcast, _broadcast_out, _broadcast_coalesced, _scatter, _scatter_out, _gather, _gather_out):
         edits.set(torch._C, copy.__name__, copy)
-    # It took torch.cuda's function by name, and that refuses an NPU.
+    # parallel_apply imports torch.cuda's _get_device_index, which rejects NPU devices. The generic one accepts them.
     edits.set(sys.modules["torch.nn.parallel.parallel_apply"], "_get_device_index", torch._utils._get_device_index)
 
 
@@ -39,7 +39,7 @@ def _broadcast_coalesced(tensors: Tensors, devices: Sequence[int], buffer_size: 
 def _scatter(
     tensor: torch.Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: Any
 ) -> list[torch.Tensor]:
-    """The copies go on the current streams, which the callers' waits on `streams` leave in order."""
+    """`streams` is ignored: copies on the current streams are already in order with the work that follows."""
     parts = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(list(sizes), dim)
     return [part.to(_device(index)) for part, index in zip(parts, devices, strict=sizes is not None)]
 

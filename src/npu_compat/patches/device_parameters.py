@@ -31,19 +31,19 @@ def apply(edits: Edits) -> None:
 
 
 def _translating_class(real: Any) -> type:
-    """A subclass that makes instances of the real class, and owns to all of them. Its C constructor is closed to us."""
+    """The C constructor cannot be patched, so a subclass stands in. It makes and recognises real instances."""
 
-    class Face(type(real)):  # type: ignore[misc]
+    class Meta(type(real)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real) if cls is face else bool(super().__instancecheck__(instance))
+            return isinstance(instance, real) if cls is proxy else bool(super().__instancecheck__(instance))
 
         def __subclasscheck__(cls, subclass: type) -> bool:
-            return issubclass(subclass, real) if cls is face else bool(super().__subclasscheck__(subclass))
+            return issubclass(subclass, real) if cls is proxy else bool(super().__subclasscheck__(subclass))
 
     construct = translating_all(real.__new__)
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return construct(real if cls is face else cls, *args, **kwargs)
+        return construct(real if cls is proxy else cls, *args, **kwargs)
 
-    face = Face(real.__name__, (real,), {"__new__": new, "__module__": "torch", "__doc__": real.__doc__})
-    return face  # type: ignore[no-any-return]
+    proxy = Meta(real.__name__, (real,), {"__new__": new, "__module__": "torch", "__doc__": real.__doc__})
+    return proxy  # type: ignore[no-any-return]

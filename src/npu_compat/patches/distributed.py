@@ -44,8 +44,7 @@ def patch_backend(edits: Edits) -> None:
         for name in ("init_process_group", "new_group"):
             translate_parameters(edits, module, name, "device_id")
         for name in ("get_backend", "get_backend_config", "get_default_backend_for_device"):
-            if hasattr(module, name):
-                edits.wrap(module, name, _answering_nccl)
+            edits.wrap(module, name, _answering_nccl)
         edits.wrap(module, "is_nccl_available", _is_nccl_available)
         edits.wrap(module, "is_backend_available", _is_backend_available)
     edits.wrap(dist.ProcessGroup, "_get_backend", translating_all)
@@ -80,7 +79,7 @@ def _taking_a_priority(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _allowing_bf16_hooks(original: Callable[..., None]) -> Callable[..., None]:
-    """DDP knows them by name, and then asks for a CUDA build. HCCL reduces bf16."""
+    """DDP refuses hooks named bf16_compress_* without a CUDA build. HCCL reduces bf16, so the name is hidden."""
 
     def check(self: Any, hook: Any) -> None:
         nameless = functools.update_wrapper(functools.partial(hook), hook)
@@ -94,7 +93,7 @@ def patch_meshes(edits: Edits) -> None:
     mesh = device_mesh.DeviceMesh
     translate_parameters(edits, mesh, "__init__", "device_type")
     real = vars(mesh).get("device_type")
-    if isinstance(real, property):  # Older meshes keep it in a plain attribute.
+    if isinstance(real, property):  # Only newer meshes have a property. Older ones answer "npu" to everyone.
 
         def device_type(self: Any) -> Any:
             kind = real.__get__(self)

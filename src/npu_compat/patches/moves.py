@@ -57,7 +57,7 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
     device = kwargs.get("device")
     if device is not None:
         kwargs["device"] = to_npu(device)
-    elif (kwargs.get("dtype") is torch.float64 or (args and _has_float64(args))) and wide_dtypes.would_narrow(tensor):
+    elif (kwargs.get("dtype") is torch.float64 or torch.float64 in args) and wide_dtypes.would_narrow(tensor):
         # torch_npu gives float32 for a cast to float64, unless the device is named too.
         if not args:
             kwargs["device"] = tensor.device
@@ -70,10 +70,6 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
     if moved is not tensor and type(moved) is torch.Tensor and moved.dtype is torch.float64:
         wide_dtypes.notice(moved)
     return moved
-
-
-def _has_float64(args: tuple[Any, ...]) -> bool:
-    return any(value is torch.float64 for value in args)
 
 
 def _card(device: Any) -> torch.device:

@@ -21,13 +21,13 @@ from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.translation import to_npu
 
-_SCRATCH_FOLDER = "export_only_prof_dir"  # Under ASCEND_WORK_PATH there is none, and the data is meant to stay.
+_SCRATCH_FOLDER = "export_only_prof_dir"  # torch_npu's temporary folder. Data under ASCEND_WORK_PATH is kept.
 _OPTIONS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 
 
 class _NpuProfile(torch_npu.profiler._KinetoProfile):  # type: ignore[misc, name-defined]
     def __del__(self) -> None:
-        """torch_npu's removes the newest profile's data, whichever profile is being freed."""
+        """Remove this profile's data. torch_npu's own __del__ removes the newest profile's instead."""
         folder = self.prof_if.prof_path
         if folder and os.path.basename(parent := os.path.dirname(folder)) == _SCRATCH_FOLDER:
             shutil.rmtree(folder, ignore_errors=True)
@@ -43,7 +43,7 @@ class _Recording:
         self._events: EventList | None = None
 
     def start(self) -> bool:
-        self._npu.start()  # It logs a failure, and does not raise.
+        self._npu.start()  # torch_npu only logs a failure to start.
         return bool(torch.autograd._profiler_enabled())
 
     def stop_trace(self) -> None:
@@ -118,14 +118,10 @@ def apply(edits: Edits) -> None:
     edits.wrap(base, "prepare_trace", _prepare_trace)
     edits.wrap(base, "start_trace", lambda original: _start_trace(original, prepare_on_cpu))
     for name in vars(_Recording):
-        if not name.startswith("_") and hasattr(base, name):
+        if not name.startswith("_") and name != "start":
             edits.wrap(base, name, _served_by_the_recording)
-    for name in ("__enter__", "__exit__"):  # It labels operators for Nsight, which cannot be listening.
-        edits.wrap(torch.autograd.profiler.emit_nvtx, name, _doing_nothing)
-
-
-def _doing_nothing(original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *exception: None
+    for name in ("__enter__", "__exit__"):  # emit_nvtx labels operators for Nsight, which needs a GPU.
+        edits.wrap(torch.autograd.profiler.emit_nvtx, name, lambda original: lambda self, *exception: None)
 
 
 def _init(original: Callable[..., None]) -> Callable[..., None]:

@@ -17,7 +17,7 @@ from npu_compat.patches.names import Alias, npu_name
 from npu_compat.patches.translation import NPU_OF, Device, device_code, on_card
 
 CUDA_TYPE = Alias("cuda", "npu")
-# Either spelling of a card, to the code of the NPU's spelling.
+# Maps the device_code of both "cuda:N" and "npu:N" to that of "npu:N".
 _CARD_CODES = {code: device_code(npu) for code, npu in NPU_OF.items() if isinstance(code, int)}
 _CARD_CODES.update({code: code for code in _CARD_CODES.values()})
 _frame = sys._getframe
@@ -29,7 +29,7 @@ def patch_tensors(edits: Edits) -> None:
 
     for owner in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
         edits.set(owner, "is_cuda", property(is_cuda, doc=torch.Tensor.is_cuda.__doc__))
-    # It asks its data, and would be answered as torch is.
+    # PackedSequence.is_cuda reads its data's is_cuda from inside torch, where the answer is always False.
     edits.set(PackedSequence, "is_cuda", property(lambda self: on_card(self.data) and sees_cuda()))
 
 

@@ -23,17 +23,17 @@ _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def apply(edits: Edits) -> None:
-    # The group's own methods, which every function in torch.distributed ends in.
+    # Every reducing function in torch.distributed ends in one of these methods.
     for name, exact in (
         ("allreduce", _all_reduce),
         ("allreduce_coalesced", _all_reduce),
         ("reduce", _reduce),
         ("reduce_scatter", _reduce_scatter),
         ("_reduce_scatter_base", _reduce_scatter_single),
-        ("reduce_scatter_single", _reduce_scatter_single),
     ):
-        if hasattr(dist.ProcessGroup, name):
-            edits.wrap(dist.ProcessGroup, name, _diverting_float64_to(exact))
+        edits.wrap(dist.ProcessGroup, name, _diverting_float64_to(exact))
+    if hasattr(dist.ProcessGroup, "reduce_scatter_single"):  # Only newer versions have this name for the last one.
+        edits.wrap(dist.ProcessGroup, "reduce_scatter_single", _diverting_float64_to(_reduce_scatter_single))
     edits.wrap(torch.nn.parallel.DistributedDataParallel, "_lazy_init", _with_a_python_hook)
     for name, compute in (
         ("all_reduce", _functional_all_reduce),
@@ -122,7 +122,7 @@ def _functional_reduce_scatter(tensor: torch.Tensor, operation: str, size: int, 
 
 
 def _with_a_python_hook(original: Callable[[Any], None]) -> Callable[[Any], None]:
-    """DDP reduces from C++, out of our reach, unless it has a communication hook. This runs at its first forward."""
+    """DDP reduces in C++, past our wrappers, so a float64 model gets a Python hook at its first forward pass."""
 
     def lazy_init(self: Any) -> None:
         original(self)

@@ -9,22 +9,21 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from npu_compat.ascend.limits import HCCL_CONNECT_TIMEOUTS, HCCL_DEFAULT_EXEC_TIMEOUT, HCCL_MAX_EXEC_TIMEOUT
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.processes import derived
 
 _CONNECT, _EXECUTE = "HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"
-_SHORTEST_CONNECT, _LONGEST_CONNECT = 120, 7200
-_DEFAULT_EXECUTE, _LONGEST_EXECUTE = 1836, 17340  # The upper limit is that of the chips with the lowest.
 _MARGIN = 60  # torch_npu wants HCCL to time out before the group does, so that HCCL's log says why.
 
 
 def _offer_timeouts(seconds: int) -> None:
-    derived.offer(_CONNECT, str(min(max(seconds, _SHORTEST_CONNECT), _LONGEST_CONNECT)))
-    execute = min(seconds - _MARGIN, _LONGEST_EXECUTE)
-    derived.offer(_EXECUTE, str(execute) if execute > _DEFAULT_EXECUTE else None)
-    if seconds - _MARGIN > _LONGEST_EXECUTE and os.environ[_EXECUTE] == str(_LONGEST_EXECUTE):
-        why = f"HCCL waits {_LONGEST_EXECUTE} s for a collective, not the group's {seconds} s. Set {_EXECUTE} for more."
+    derived.offer(_CONNECT, str(min(max(seconds, HCCL_CONNECT_TIMEOUTS[0]), HCCL_CONNECT_TIMEOUTS[-1])))
+    execute = min(seconds - _MARGIN, HCCL_MAX_EXEC_TIMEOUT)
+    derived.offer(_EXECUTE, str(execute) if execute > HCCL_DEFAULT_EXEC_TIMEOUT else None)
+    if seconds - _MARGIN > execute and os.environ[_EXECUTE] == str(execute):
+        why = f"HCCL waits {execute} s for a collective, not the group's {seconds} s. Set {_EXECUTE} for more."
         routes.fallback("changed", _EXECUTE, why)
 
 
@@ -38,7 +37,7 @@ def follow_group_timeout(edits: Edits) -> None:
         def new_group(*args: Any, **kwargs: Any) -> Any:
             nonlocal longest
             if isinstance(timeout := kwargs.get("timeout"), timedelta):
-                # The variables serve all groups at once.
+                # All groups share the two variables, so the longest timeout counts.
                 earlier = longest if distributed_c10d.is_initialized() else 0
                 longest = max(earlier, math.ceil(timeout.total_seconds()))
                 _offer_timeouts(longest)

@@ -13,7 +13,7 @@ from npu_compat.patches.names import npu_name
 
 def apply(edits: Edits) -> None:
     edits.wrap(torch.jit, "load", _rewriting_its_result)
-    # Not torch.jit.script, which finds a function's local names by counting the frames above it.
+    # torch.jit.script cannot be wrapped, because it counts stack frames to find its caller's local names.
     edits.wrap(torch._C, "_jit_script_compile", _rewriting_its_result)
     edits.wrap(torch.jit._recursive, "create_script_module", _rewriting_its_result)
 

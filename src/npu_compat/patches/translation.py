@@ -10,21 +10,22 @@ import torch
 
 from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
+from npu_compat.core.table import Lost
 from npu_compat.patches.names import npu_name
 
 Device = torch.device
-# The class's own hash, which tells every type and index apart. It is several times cheaper than reading `.type`.
+# torch.device's unpatched hash is unique for each type and index, and several times cheaper to read than `.type`.
 device_code: Callable[[Any], int] = torch_private.original_attribute(Device, "__hash__")
 
 _SUFFIXES = ["", *(f":{index}" for index in range(128))]
-# By name and by code. Hot paths look here themselves, to save a call.
+# The NPU for each CUDA device, keyed by name and by device_code. Hot paths read it directly, to save a call.
 NPU_OF: dict[object, torch.device] = {}
 for _suffix in _SUFFIXES:
     NPU_OF[f"cuda{_suffix}"] = NPU_OF[device_code(Device(f"cuda{_suffix}"))] = Device(f"npu{_suffix}")
 
 
 def to_npu(value: Any) -> Any:
-    """A CUDA device or device name as the NPU's. Anything else, ints too, is torch's to judge."""
+    """A CUDA device or device name as the NPU's. Any other value, a bare index too, is returned unchanged."""
     if type(value) is Device:
         return NPU_OF.get(device_code(value), value)
     return npu_name(value) if isinstance(value, str) else value
@@ -58,13 +59,14 @@ def translating(
 
 
 def translate_parameters(edits: Edits, owner: object, name: str, *parameters: str) -> None:
-    """Make a function written in Python take CUDA devices in the named parameters, if this torch has it."""
-    if hasattr(owner, name):
-        edits.wrap(owner, name, lambda original: translating(original, *parameters))
+    """Make a function written in Python take CUDA devices in the named parameters."""
+    if not hasattr(owner, name):
+        raise Lost(f"{getattr(owner, '__name__', owner)} has no {name}")
+    edits.wrap(owner, name, lambda original: translating(original, *parameters))
 
 
 def translating_all(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a builtin, which has no signature to read. None of its text parameters may be anything but a device."""
+    """Translate every argument of a builtin, which has no signature. Each of its strings must name a device."""
 
     def translated(*args: Any, **kwargs: Any) -> Any:
         return function(*map(to_npu, args), **{name: to_npu(value) for name, value in kwargs.items()})

@@ -10,31 +10,22 @@ import re
 import sys
 from collections.abc import Callable
 
+from npu_compat.ascend.limits import NOT_WITH_EXPANDABLE_SEGMENTS
 from npu_compat.core import routes
 from npu_compat.processes import derived
 
 _CUDA, _ANY_DEVICE, _NPU = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"
-_NOT_WITH_EXPANDABLE_SEGMENTS = ("max_split_size_mb", "garbage_collection_threshold")
-_IN_EVERY_RELEASE = ("expandable_segments", *_NOT_WITH_EXPANDABLE_SEGMENTS)
+_IN_EVERY_RELEASE = ("expandable_segments", *NOT_WITH_EXPANDABLE_SEGMENTS)
 _IN_LATER_RELEASES = (
-    "roundup_power2_divisions",
-    "max_non_split_rounding_mb",
-    "large_segment_size_mb",
-    "per_process_memory_fraction",
-    "pinned_use_background_threads",
-    "pinned_reserve_segment_size_mb",
-    "pinned_max_round_threshold_mb",
+    *("roundup_power2_divisions", "max_non_split_rounding_mb", "large_segment_size_mb", "per_process_memory_fraction"),
+    *("pinned_use_background_threads", "pinned_reserve_segment_size_mb", "pinned_max_round_threshold_mb"),
     "pinned_max_cached_size_mb",
 )
 _IN_SOME_RELEASES_FOR_ASCEND_ONLY = (
-    "base_addr_aligned_kb",
-    "page_size",
-    "segment_size_mb",
-    "multi_stream_lazy_reclaim",
-    "pin_memory_expandable_segments",
-    "pinned_mem_register",
+    *("base_addr_aligned_kb", "page_size", "segment_size_mb", "multi_stream_lazy_reclaim"),
+    *("pin_memory_expandable_segments", "pinned_mem_register"),
 )
-# torch's own parser reads the CUDA variable even in a CPU build, and knows these only through the CUDA allocator.
+# A CPU build of torch also parses the CUDA variable, and raises on these options, which only its CUDA build defines.
 _UNKNOWN_TO_TORCH = ("per_process_memory_fraction", "pinned_reserve_segment_size_mb")
 _OPTION = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")  # A value may be a bracketed list, with commas.
 
@@ -66,11 +57,11 @@ def sift(value: str, is_accepted: Callable[[str], bool] = _is_accepted) -> tuple
     expandable = options.get("expandable_segments") == "expandable_segments:True"
     kept, dropped = {}, []
     for key, option in options.items():
-        if option == "backend:native":  # The only kind there is.
+        if option == "backend:native":  # torch_npu has no other allocator backend.
             continue
         if not is_accepted(key):
             dropped.append(f"{option} (this torch_npu has no such option)")
-        elif expandable and key in _NOT_WITH_EXPANDABLE_SEGMENTS:
+        elif expandable and key in NOT_WITH_EXPANDABLE_SEGMENTS:
             dropped.append(f"{option} (torch_npu refuses it beside expandable_segments:True)")
         else:
             kept[key] = option

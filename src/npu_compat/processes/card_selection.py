@@ -26,7 +26,7 @@ def _follow_cuda_list() -> None:
     if derived.chosen_by_user(ASCEND):
         _announce(selection_now())
     elif hardware.card_has_started():
-        # Too late for this process, as on CUDA. Its children work the list out for themselves.
+        # As on CUDA, a change no longer affects this process. Child processes derive their own Ascend list.
         in_use = visible_devices.selection({CUDA: os.environ[ASCEND]} if ASCEND in os.environ else {}, cards.count())
         if selection_now().ids != in_use.ids:
             why = f"{CUDA} was changed after the card started, so it applies only to processes started from now on."
@@ -40,7 +40,7 @@ def _follow_cuda_list() -> None:
 
 
 def _sort_ascend_list() -> None:
-    """Launchers write it from options such as ``--gpu_ids 1,0``, which CANN would read as no card at all."""
+    """Launchers write the Ascend list from options such as ``--gpu_ids 1,0``, which CANN would read as no card."""
     value = os.environ.get(ASCEND, "")
     if (ordered := visible_devices.in_ascending_order(value)) != value:
         chosen = visible_devices.selection({ASCEND: value}, cards.count())
@@ -49,7 +49,7 @@ def _sort_ascend_list() -> None:
 
 
 def follow_cuda_variable(edits: Edits) -> None:
-    # Otherwise is_available() starts CANN's runtime, which fixes the choice. Libraries call it as they are imported.
+    # Libraries call npu.is_available() on import. Without this variable, that starts CANN and freezes the card list.
     derived.offer_until_undone(edits, "PYTORCH_HAL_BASED_NPU_CHECK", "1")
     rules = [derived.Rule((ASCEND,), ASCEND, _sort_ascend_list), derived.Rule((CUDA,), ASCEND, _follow_cuda_list)]
     derived.follow(edits, rules)

@@ -14,7 +14,7 @@ from npu_compat.core.edits import Edits
 
 MARKER_PREFIX = "_NPU_COMPAT_SET_"
 
-# Scripts delete variables from a list made earlier, and must not trip over one that has gone with its source.
+# The variables that we removed along with their source. A script that still deletes one must not get a KeyError.
 _withdrawn: set[str] = set()
 
 
@@ -54,7 +54,7 @@ def follow(edits: Edits, rules: Sequence[Rule]) -> None:
 
     def changed(name: str) -> None:
         if name in targets and os.environ.pop(MARKER_PREFIX + name, None) is not None:
-            _withdrawn.add(MARKER_PREFIX + name)  # Whoever sets it owns it, even if the value is the same.
+            _withdrawn.add(MARKER_PREFIX + name)  # A target that the user sets is theirs, even with our value.
         if name in by_source:
             by_source[name].update()
 

@@ -11,7 +11,7 @@ from npu_compat.core.edits import Edits
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _FOLDERS = {"PYTHONPATH": "hook", "PATH": "bin"}
-# Not for users to set. One switches hook/npu_compat.pth on, the other tells bin/nvidia-smi which Python to run.
+# Two private variables: the first switches hook/npu_compat.pth on, the second names bin/nvidia-smi's Python.
 CHILDREN_VARIABLE = "_NPU_COMPAT_CHILDREN"
 PYTHON_VARIABLE = "_NPU_COMPAT_PYTHON"
 
@@ -49,7 +49,7 @@ def _export_until_undone(edits: Edits, variables: Mapping[str, str]) -> None:
     was_set = set(os.environ)
     os.environ.update(variables)
 
-    # Not a plain restore: a parent may have set the same, and the script may have added to a search path since.
+    # The old values are not restored, since they may be a parent's copy of ours, or the script may have extended them.
     def withdraw() -> None:
         for variable in variables:
             others = os.pathsep.join(_entries_of_others(os.environ, variable)) if variable in _FOLDERS else ""

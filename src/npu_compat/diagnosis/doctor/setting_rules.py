@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from npu_compat.ascend import limits
 from npu_compat.diagnosis.doctor.machine import MOST_CARDS, Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict
 from npu_compat.processes import derived, visible_devices
@@ -17,8 +18,8 @@ _DO_NOTHING = {
     "NCCL_BUFFSIZE": "HCCL reads HCCL_BUFFSIZE, which is in megabytes and not in bytes.",
 }
 _RANGES = {
-    "HCCL_CONNECT_TIMEOUT": (120, 7200, "Give whole seconds, from 120 to 7200."),
-    "HCCL_BUFFSIZE": (1, 65536, "Give megabytes (the default is 200), not bytes as for NCCL."),
+    "HCCL_CONNECT_TIMEOUT": (limits.HCCL_CONNECT_TIMEOUTS, "Give whole seconds, from {} to {}."),
+    "HCCL_BUFFSIZE": (range(1, 65536 + 1), "Give megabytes (the default is 200), not bytes as for NCCL."),
 }
 _ENOUGH_SHARED_MEMORY = 1 << 30
 
@@ -30,7 +31,7 @@ def visible_cards(machine: Machine) -> Iterator[Verdict]:
     if variable not in environment:
         return
     value = environment[variable]
-    # As the machine reads it: the layer would sort an Ascend list, but other programs fail on it.
+    # The layer would sort an unordered Ascend list, but other programs fail on one, so it is parsed as CANN does.
     chosen = (visible_devices.parse_ascend if by_ascend else visible_devices.parse_cuda)(value, count)
     notice = chosen.notice or visible_devices.selection(environment, count).notice
     remedy = f"Give card numbers in ascending order with commas, such as {variable}=0,1; or unset it."
@@ -72,12 +73,12 @@ def variables(machine: Machine) -> Iterator[Verdict]:
             yield Verdict(variable, "warning", "it does nothing on Ascend", f"Unset it. {remedy}")
     if "ASCEND_VISIBLE_DEVICES" in environment and not machine.in_container:
         yield Verdict("ASCEND_VISIBLE_DEVICES", "warning", "it does nothing outside a container runtime", _SELECT)
-    for variable, (least, most, remedy) in _RANGES.items():
+    for variable, (accepted, remedy) in _RANGES.items():
         value = environment.get(variable)
-        if value and not (value.isdecimal() and least <= int(value) <= most):
-            yield Verdict(variable, "problem", f"{value} is out of range", remedy)
+        if value and not (value.isdecimal() and int(value) in accepted):
+            yield Verdict(variable, "problem", f"{value} is out of range", remedy.format(accepted[0], accepted[-1]))
     allocator = environment.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", "")
-    for key in ("max_split_size_mb", "garbage_collection_threshold"):
+    for key in limits.NOT_WITH_EXPANDABLE_SEGMENTS:
         if key in allocator and "expandable_segments:True" in allocator:
             detail = f"torch_npu refuses {key} beside expandable_segments:True"
             yield Verdict("PYTORCH_NPU_ALLOC_CONF", "problem", detail, "Remove one of the two.")
