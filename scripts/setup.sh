@@ -67,6 +67,7 @@ found=$("$python" -c 'from importlib.metadata import version; print(version("tor
 [[ $found == "$stack".* ]] || die "$environment has torch $found, not $stack. Name another folder in VENV."
 echo "Installing requirements/$wanted.txt"
 install --requirement "$repository/requirements/$wanted.txt"
+[[ $wanted == example ]] || install --no-deps --requirement "$repository/requirements/no-deps.txt"
 if [[ $wanted == test && $(uname -m) == x86_64 ]]; then
   install_apart decoders
 elif [[ $stack == 2.10 ]]; then
