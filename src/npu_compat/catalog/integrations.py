@@ -78,8 +78,8 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "ray-train-v1-sharing",
         "ray.train._internal.backend_executor",
-        "integrations.ray.train:share_cards_in_first_version",
-        "In Ray Train's first version too, the workers on one machine see each other's cards.",
+        "integrations.ray.train:share_cards_in_v1",
+        "In Ray Train V1 too, the workers on one machine see each other's cards.",
     ),
     Patch(
         "yaml",

@@ -1,1 +1,1 @@
-"""One file for each library that needs more than the torch patches."""
+"""One file or folder for each library that needs more than the torch patches."""

@@ -1,6 +1,7 @@
-"""accelerate picks torch_npu's GradScaler, which passes fused optimizers a `grad_scaler` argument that they refuse.
+"""Lets accelerate's fp16 work with fused optimizers.
 
-Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first step.
+accelerate picks torch_npu's GradScaler, which passes a `grad_scaler` argument that torch's fused optimizers do not
+take. Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first step.
 """
 
 import inspect

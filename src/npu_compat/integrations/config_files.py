@@ -1,4 +1,7 @@
-"""`device.type` and `get_backend()` return a str subclass, which OmegaConf refuses and PyYAML writes as an object."""
+"""Lets configuration libraries store a card's type and a process group's backend as plain text.
+
+`device.type` and `get_backend()` return a subclass of str, which OmegaConf rejects and PyYAML writes as an object.
+"""
 
 import sys
 from collections.abc import Callable

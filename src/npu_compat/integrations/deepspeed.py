@@ -14,16 +14,18 @@ from npu_compat.processes.visible_devices import ASCEND, CUDA
 def steer_launcher(edits: Edits) -> None:
     from deepspeed.accelerator.npu_accelerator import NPU_Accelerator
 
-    def naming(original: Any) -> Callable[..., list[str]]:
-        # The launcher takes its cards from this variable and rewrites it for the ranks. CUDA scripts read CUDA's name.
+    def with_cuda_variable(original: Any) -> Callable[..., list[str]]:
+        # The launcher reads its cards from the variable named here, and sets that variable for the ranks.
+        # A CUDA script uses CUDA_VISIBLE_DEVICES for both, unless the user has set Ascend's variable.
         return lambda accelerator: original(accelerator) if derived.chosen_by_user(ASCEND) else [CUDA]
 
-    def exporting(original: Any) -> Callable[..., list[str]]:
+    def with_our_variables(original: Any) -> Callable[..., list[str]]:
+        # The launcher passes a variable to other machines only if its name starts with one of these prefixes.
         prefixes = ["NPU_COMPAT", startup.CHILDREN_VARIABLE, startup.PYTHON_VARIABLE, "NCCL", "PYTORCH_NPU"]
         return lambda accelerator: [*original(accelerator), *prefixes]
 
-    edits.wrap(NPU_Accelerator, "visible_devices_envs", naming)
-    edits.wrap(NPU_Accelerator, "export_envs", exporting)
+    edits.wrap(NPU_Accelerator, "visible_devices_envs", with_cuda_variable)
+    edits.wrap(NPU_Accelerator, "export_envs", with_our_variables)
 
 
 def choose_accelerator(edits: Edits) -> None:

@@ -1,4 +1,4 @@
-"""diffusers knows the card as "npu", so it refuses ``device_map="cuda"``."""
+"""Lets a diffusers pipeline take ``device_map="cuda"``. diffusers lists only the device it found, which is "npu"."""
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip

@@ -1,4 +1,4 @@
-"""``device="cuda"`` in safetensors, which parses the device in Rust, out of reach of the torch patches."""
+"""Translates ``device="cuda"`` for safetensors, which parses the device in Rust, out of reach of the torch patches."""
 
 import sys
 from typing import Any
@@ -24,7 +24,8 @@ def apply(edits: Edits) -> None:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
 
-    # The Rust class cannot be subclassed, hence the metaclass. load_file and load_model also open files by this name.
+    # safe_open is a Rust class that cannot be subclassed, so a metaclass keeps isinstance() working.
+    # load_file and load_model call safe_open, so they need no patch of their own.
     edits.set(package, "safe_open", Opener("safe_open", (), {"__module__": "safetensors", "__doc__": real.__doc__}))
 
 

@@ -1,4 +1,7 @@
-"""torchrun asks ``torch.cuda`` for the number of GPUs, and as a part of torch it would be told that there are none."""
+"""Lets ``torchrun --nproc-per-node=gpu`` count the cards.
+
+torchrun asks ``torch.cuda`` for the number of GPUs. As a part of torch, it would be told that there are none.
+"""
 
 from npu_compat.core import callers
 from npu_compat.core.edits import Edits

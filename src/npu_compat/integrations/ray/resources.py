@@ -1,4 +1,8 @@
-"""Ray's "GPU" is the cluster's "NPU". There is one pool, so code in either spelling never books a card twice."""
+"""Makes Ray's "GPU" resource mean the cluster's "NPU" resource.
+
+Requests for GPUs become requests for NPUs, and reports list the NPUs under both names. The scheduler keeps one pool,
+so a card is never given both to a "GPU" task and to an "NPU" task.
+"""
 
 import importlib.util
 import os
@@ -17,6 +21,7 @@ _SUBMITTERS = ("ray.actor", "ray.remote_function")
 
 
 def as_npu(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a resource request with its GPUs renamed to NPUs."""
     translated = dict(request)
     if gpus := translated.pop("GPU", None):
         # A request that was copied from a bundle or a total names the same cards under both keys, so do not add them.
@@ -25,6 +30,7 @@ def as_npu(request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_gpu(resources: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a resource report that also lists its NPUs as GPUs."""
     return {**resources, "GPU": resources["NPU"]} if resources.get("NPU") else dict(resources)
 
 
@@ -44,7 +50,7 @@ class _Cluster:
             return self._known[1]
         names = {name for row in self._node_table(self._state) if row["Alive"] for name in row["Resources"]}
         answer = "NPU" in names or "GPU" not in names
-        if not names.isdisjoint(("NPU", "GPU")):  # Otherwise the machines with cards are still to join.
+        if not names.isdisjoint(("NPU", "GPU")):  # Cache the answer only once a machine with cards has joined.
             self._known = (node, answer)
         return answer
 
@@ -81,7 +87,8 @@ def _count_cards(edits: Edits) -> None:
         return start
 
     _replace_static(edits, NPUAcceleratorManager, "get_current_node_num_accelerators", cards.count)
-    if importlib.util.find_spec("acl") is None:  # CANN's Python module, without which Ray logs a traceback.
+    # Ray asks CANN's Python module for the chip's name, and logs a traceback if that module is missing.
+    if importlib.util.find_spec("acl") is None:
         _replace_static(edits, NPUAcceleratorManager, "get_current_node_accelerator_type", chip_name)
     edits.wrap(Node, "__init__", starting)
 
@@ -92,7 +99,7 @@ def _translate_requests(edits: Edits) -> None:
     def requesting(original: Any) -> Callable[..., Any]:
         def resources_from_ray_options(*args: Any, **kwargs: Any) -> Any:
             resources = original(*args, **kwargs)
-            # Ray Data and Serve also call this, to track usage. They count in "GPU", so their calls are left alone.
+            # Ray Data and Serve call this function to track their usage in "GPU", so only submissions are translated.
             submits_gpus = resources.get("GPU") and sys._getframe(1).f_globals.get("__name__") in _SUBMITTERS
             return as_npu(resources) if submits_gpus and cluster.has_npu_resource() else resources
 
@@ -113,7 +120,7 @@ def _translate_requests(edits: Edits) -> None:
     edits.wrap(sys.modules["ray.util.placement_group"], "placement_group", grouping)
 
 
-def _reporting(change: Callable[[Any], Any]) -> Callable[[Any], Callable[..., Any]]:
+def _with_result_changed(change: Callable[[Any], Any]) -> Callable[[Any], Callable[..., Any]]:
     return lambda original: lambda *args, **kwargs: change(original(*args, **kwargs))
 
 
@@ -138,7 +145,8 @@ def _report_gpus(edits: Edits) -> None:
     def identifying(original: Any) -> Callable[..., Any]:
         def get_accelerator_ids(context: Any) -> Any:
             ids = original(context)
-            # Ray picks its device manager from these ids and allows one kind. Ray Train sorts its ranks by the GPU ids.
+            # Ray's device manager fails if it sees two kinds of accelerator, so Ray itself is shown only the NPUs.
+            # Ray Train is the exception, because it sorts its ranks by their GPU ids.
             wants_gpu = callers.sees_cuda() or sys._getframe(1).f_globals.get("__name__", "").startswith("ray.train.")
             return {**ids, "GPU": list(map(str, _assigned_ids("NPU")))} if wants_gpu and ids.get("NPU") else ids
 
@@ -146,13 +154,13 @@ def _report_gpus(edits: Edits) -> None:
 
     for name in ("total_resources_per_node", "available_resources_per_node"):
         if hasattr(state.GlobalState, name) or not predates("ray", (2, 40)):  # Older releases total the node table.
-            edits.wrap(state.GlobalState, name, _reporting(_values_with_gpu))
-    edits.wrap(state.GlobalState, "node_table", _reporting(_nodes_with_gpu))
-    edits.wrap(state.GlobalState, "placement_group_table", _reporting(_groups_with_gpu))
-    edits.wrap(RuntimeContext, "get_assigned_resources", _reporting(with_gpu))
+            edits.wrap(state.GlobalState, name, _with_result_changed(_values_with_gpu))
+    edits.wrap(state.GlobalState, "node_table", _with_result_changed(_nodes_with_gpu))
+    edits.wrap(state.GlobalState, "placement_group_table", _with_result_changed(_groups_with_gpu))
+    edits.wrap(RuntimeContext, "get_assigned_resources", _with_result_changed(with_gpu))
     edits.wrap(RuntimeContext, "get_accelerator_ids", identifying)
     for module in (worker, sys.modules["ray"]):  # ray.get_gpu_ids is Ray's own wrapper of the unpatched function.
-        edits.wrap(module, "get_gpu_ids", _reporting(lambda ids: ids or _assigned_ids("NPU")))
+        edits.wrap(module, "get_gpu_ids", _with_result_changed(lambda ids: ids or _assigned_ids("NPU")))
     group = sys.modules["ray.util.placement_group"].PlacementGroup
     bundle_specs = group.bundle_specs.fget
     edits.set(group, "bundle_specs", property(lambda self: [with_gpu(bundle) for bundle in bundle_specs(self)]))

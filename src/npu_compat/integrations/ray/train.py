@@ -1,4 +1,4 @@
-"""Under Ray Train's ``use_gpu``, gives each worker its own current card and sight of its neighbours' cards."""
+"""Under Ray Train's ``use_gpu``, sets each worker's current card, and shows it the other workers' cards."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,8 @@ def select_each_workers_card(edits: Edits) -> None:
 def _sharing(original: Any) -> Callable[..., None]:
     def share(workers: Any, resource: str, variable: str) -> None:
         if variable == CUDA:
-            original(workers, resource, ASCEND)  # torch_npu obeys this variable, which Ray has set to one card.
+            # Ray has narrowed Ascend's variable to one card, and torch_npu reads only that variable.
+            original(workers, resource, ASCEND)
         original(workers, resource, variable)
 
     return share
@@ -35,7 +36,7 @@ def share_cards(edits: Edits) -> None:
     edits.wrap(accelerators, "_share_accelerator_ids", _sharing)
 
 
-def share_cards_in_first_version(edits: Edits) -> None:
+def share_cards_in_v1(edits: Edits) -> None:
     from ray.train._internal.backend_executor import BackendExecutor
 
     edits.wrap(BackendExecutor, "_share_resource_ids", _sharing)

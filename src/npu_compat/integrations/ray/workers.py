@@ -10,7 +10,7 @@ from npu_compat.processes import startup
 
 
 def _with_layer(runtime_env: Any) -> Any:
-    # NPU_COMPAT_REQUIRE would stop every worker on a machine that has only CPUs.
+    # NPU_COMPAT_REQUIRE is not passed on, because it would stop every worker on a machine that has only CPUs.
     settings = {
         name: value
         for name, value in os.environ.items()

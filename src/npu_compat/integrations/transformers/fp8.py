@@ -1,8 +1,8 @@
-"""from_pretrained of an FP8 checkpoint builds a plain bf16 model.
+"""Makes from_pretrained load an FP8 checkpoint as a plain bf16 model.
 
 transformers 4.57 refuses such a checkpoint without CUDA. 5.x dequantises it on the model's device, where the cast
-from float8 fails, and only if the blocks divide every matrix. So the quantiser is kept out of it altogether, and
-the loader is handed weights that dequantise themselves on the host as it asks for each.
+from float8 fails, and only if the blocks divide every matrix. So this patch turns transformers' quantiser off, and
+gives the loader a state dict whose weights are dequantised on the host, one at a time, as they are read.
 """
 
 import functools
@@ -66,7 +66,7 @@ def _without_fp8_quantiser(original: Callable[..., Any]) -> Callable[..., Any]:
         if loading is not None and (settings := _quantization_settings(config)):
             from npu_compat.integrations.transformers import fp8_weights
 
-            loading.scheme = fp8_weights.take_over(settings, call.arguments)
+            loading.scheme = fp8_weights.describe_as_bf16(settings, call.arguments)
         return original(*call.args, **call.kwargs)
 
     return get_hf_quantizer
@@ -87,7 +87,7 @@ def _with_dequantised_weights(original: Callable[..., Any]) -> Callable[..., Any
         from npu_compat.integrations.transformers import fp8_weights
 
         call = signature.bind(*args, **kwargs)
-        fp8_weights.supply(call.arguments, loading.scheme, str(loading.name))
+        fp8_weights.supply_state_dict(call.arguments, loading.scheme, str(loading.name))
         loading.scheme = None
         return original(*call.args, **call.kwargs)
 

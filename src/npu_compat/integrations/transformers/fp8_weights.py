@@ -18,7 +18,7 @@ _CODES = {name: code for code, name in floats.NAMES.items()}
 
 
 class LazyTensor:
-    """As much of a tensor (4.57) and of a safetensors slice (5.x) as transformers' loaders use."""
+    """A weight that is read on demand. transformers 4.57 uses it as a tensor, and 5.x as a safetensors slice."""
 
     def __init__(self, weight: fp8.Weight, dequantised: torch.dtype, device: Any = "cpu") -> None:
         self._weight, self._device = weight, device
@@ -68,7 +68,7 @@ def _is_same_method(*configs: Any) -> bool:
     return bool(first == second)
 
 
-def take_over(settings: Any, arguments: dict[str, Any]) -> fp8.Scheme | None:
+def describe_as_bf16(settings: Any, arguments: dict[str, Any]) -> fp8.Scheme | None:
     """If the checkpoint is FP8, edits get_hf_quantizer's arguments to describe a bf16 one, and returns its scheme."""
     scheme, requested = _scheme_of(settings), arguments["quantization_config"]
     has_fp4_experts = getattr(arguments["config"], "expert_dtype", None) == "fp4"
@@ -83,7 +83,7 @@ def take_over(settings: Any, arguments: dict[str, Any]) -> fp8.Scheme | None:
     return scheme
 
 
-def supply(arguments: dict[str, Any], scheme: fp8.Scheme, name: str) -> None:
+def supply_state_dict(arguments: dict[str, Any], scheme: fp8.Scheme, name: str) -> None:
     """Replaces the files among _load_pretrained_model's arguments by a state dict."""
     model, files, given = arguments["model"], arguments["checkpoint_files"], arguments["state_dict"]
     if given is not None and not any("float8" in str(tensor.dtype) for tensor in given.values()):
@@ -109,7 +109,7 @@ def supply(arguments: dict[str, Any], scheme: fp8.Scheme, name: str) -> None:
 
 
 def _announce(model: torch.nn.Module, name: str, dtype: torch.dtype, stored: int) -> None:
-    # Tied weights may still be two parameters here.
+    # Tied weights are still separate parameters at this point, and must be counted once.
     tied = getattr(model, "all_tied_weights_keys", None) or ()
     needed = sum(getattr(each, "ds_numel", each.numel()) for key, each in model.named_parameters() if key not in tied)
     spelling = "bf16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")

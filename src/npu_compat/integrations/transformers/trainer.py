@@ -1,4 +1,4 @@
-"""transformers' Trainer, where its Ascend path differs from what a CUDA script expects."""
+"""Patches transformers' Trainer where its Ascend path differs from what a CUDA script expects."""
 
 import os
 from collections.abc import Callable
