@@ -5,7 +5,7 @@ import inspect
 import pickle
 import threading
 import warnings
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -16,8 +16,11 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from npu_compat.ascend import torch_private
+from npu_compat.core.edits import Edits
 from npu_compat.core.routes import FallbackWarning
+from npu_compat.core.table import Lost
 from npu_compat.patches.names import npu_name
+from npu_compat.patches.translation import translate_parameters
 from support import close, on_card
 
 SECOND_CARD = {
@@ -315,3 +318,9 @@ class TestTorchIsIntact:
 
     def test_warning_filters(self):
         assert ("once", None, Warning) not in [entry[:3] for entry in warnings.filters]
+
+
+def test_a_renamed_device_parameter_is_reported_as_lost():
+    library = SimpleNamespace(load=lambda path, place: place)
+    with pytest.raises(Lost, match="no parameter 'device'"):
+        translate_parameters(Edits(), library, "load", "device")

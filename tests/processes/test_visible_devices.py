@@ -151,3 +151,10 @@ def test_an_unchanged_list_is_not_called_late(monkeypatch):
 def test_require_refuses_a_list_that_selects_nothing():
     done = python("import npu_compat", env=card_environment(CUDA_VISIBLE_DEVICES=99, NPU_COMPAT_REQUIRE=1), status=1)
     assert "card 99 does not exist" in done.stderr
+
+
+def test_losing_cards_to_the_ascend_list_is_reported_as_costly():
+    source = "import npu_compat; print(*(entry['kind'] for entry in npu_compat.report()['fallbacks']))"
+    for ascend, kind in (("1", "costly"), ("0,1", "changed")):
+        environment = card_environment(**{CUDA: "0,1" if kind == "costly" else "0", ASCEND: ascend})
+        assert python(source, env=environment).stdout == f"{kind}\n"

@@ -48,7 +48,7 @@ def sees_cuda() -> bool:
 
 
 def user_line() -> tuple[str, int]:
-    """File and line of the user's code nearest on the stack; failing that, of the nearest library call."""
+    """File and line of the innermost frame in the user's code or, if there is none, in a library other than torch."""
     frame = sys._getframe(1)
     library = None
     caller = (frame.f_code.co_filename, frame.f_lineno)

@@ -34,7 +34,7 @@ def _for_application(backend: str) -> str:
 def patch_backend(edits: Edits) -> None:
     real_new = dist.Backend.__new__
 
-    # Every way of making a group passes its backend through here.
+    # Every way of making a group passes its backend's name to Backend().
     def new(cls: Any, name: Any) -> Any:
         backend = real_new(cls, _respelled(name, _TO_ASCEND) if isinstance(name, str) else name)
         return _for_application(backend) if sees_cuda() else backend

@@ -1,4 +1,4 @@
-"""With every card hidden, CANN says "invalid device ID" and names a variable that the user never set."""
+"""Names the visible-device list that hides every card. CANN's own error says only "invalid device ID"."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ def apply(edits: Edits) -> None:
     torch_private.wrap_tensor_method(edits, "contiguous", _contiguous)
     for name in ("pin_memory", "is_pinned"):
         torch_private.wrap_tensor_method(edits, name, translating_all)
-    edits.wrap(torch._C._nn, "_parse_to", translating_all)  # Module.to, and libraries that copy it.
+    edits.wrap(torch._C._nn, "_parse_to", translating_all)  # Module.to parses its arguments with this function.
     for storage in (torch.UntypedStorage, torch.TypedStorage):
         edits.wrap(storage, "cuda", _storage_cuda)
         for name in ("to", "pin_memory", "is_pinned"):
@@ -84,7 +84,7 @@ def _card(device: Any) -> torch.device:
 
 def _cuda(original: Callable[..., Any]) -> Callable[..., Any]:
     def cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-        # Not self.to, which a subclass may have written in terms of self.cuda.
+        # A subclass may define `to` by calling `cuda`, so calling self.to here could recurse for ever.
         return torch.Tensor.to(self, _card(device), non_blocking=non_blocking, **kwargs)
 
     return cuda

@@ -1,4 +1,4 @@
-"""The two names of one thing: "cuda" and "npu", "nccl" and "hccl". Imports no torch."""
+"""CUDA's and Ascend's names for a device or a backend, such as "nccl" and "hccl". This module imports no torch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def npu_name(name: str) -> str:
 
 
 class Alias(str):
-    """CUDA's name for something, which also passes the tests that code written for Ascend makes."""
+    """A string that reads as CUDA's name and also equals Ascend's, so that code written for either accepts it."""
 
     __slots__ = ("_ascend",)
     _ascend: str

@@ -13,7 +13,7 @@ from npu_compat.patches.translation import to_npu, translating
 
 
 def apply(edits: Edits) -> None:
-    # Below torch.load, of which torch_npu has its own copy, and which users import by name.
+    # torch_npu has its own copy of torch.load, so the patch goes into the two helpers that both copies call.
     edits.wrap(
         torch.serialization,
         "default_restore_location",

@@ -32,7 +32,7 @@ def follow_group_timeout(edits: Edits) -> None:
 
     longest = 0
 
-    # Every way to make a group ends here, with the default timeout filled in.
+    # Every way to make a group calls _new_process_group_helper, with the default timeout filled in.
     def deriving(original: Any) -> Callable[..., Any]:
         def new_group(*args: Any, **kwargs: Any) -> Any:
             nonlocal longest

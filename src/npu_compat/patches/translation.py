@@ -40,6 +40,9 @@ def translating(
 ) -> Callable[..., Any]:
     """`function` with the named parameters translated, given by position, by keyword or by default."""
     declared = inspect.signature(function).parameters
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+    if not takes_any_keyword and (missing := [name for name in parameters if name not in declared]):
+        raise Lost(f"{function.__name__} has no parameter {missing[0]!r}")
     places = [name for name, parameter in declared.items() if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
     defaults = {name: declared[name].default for name in parameters if name in declared}
     defaults = {name: translate(value) for name, value in defaults.items() if value == "cuda"}

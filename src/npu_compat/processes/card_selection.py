@@ -19,7 +19,14 @@ def _announce(chosen: Selection) -> None:
     if chosen.error and settings.card_required():
         raise Conflict(f"NPU_COMPAT_REQUIRE=1, but {chosen.error}")
     if message := chosen.error or chosen.notice:
-        routes.fallback("cpu" if chosen.error else "changed", message.partition(" ")[0], message)
+        routes.fallback(_kind_of_notice(chosen), message.partition(" ")[0], message)
+
+
+def _kind_of_notice(chosen: Selection) -> routes.Kind:
+    if chosen.error:
+        return "cpu"
+    on_cuda = visible_devices.parse_cuda(os.environ.get(CUDA, ""), cards.count())
+    return "costly" if len(chosen.ids) < len(on_cuda.ids) else "changed"
 
 
 def _follow_cuda_list() -> None:

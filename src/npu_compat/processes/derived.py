@@ -1,7 +1,8 @@
 """Environment variables that the layer works out from others.
 
-A value that the user or a scheduler set is never replaced. Each of ours has a marker beside it, which children inherit:
-so a child that is given a new CUDA_VISIBLE_DEVICES knows that the Ascend variable it found is stale, not a choice.
+A value that the user or a scheduler set is never replaced. To tell the two apart, the layer sets a marker variable
+beside each variable that it derives. Children inherit the markers, so a child that is given a new CUDA_VISIBLE_DEVICES
+knows that it may replace the inherited ASCEND_RT_VISIBLE_DEVICES.
 """
 
 from __future__ import annotations

@@ -11,7 +11,8 @@ from npu_compat.core.table import Skip
 from npu_compat.processes import derived
 
 _SWITCH = ("0", "1")
-# Target: its sources, the first set of which counts, and the values that Ascend accepts (None for any).
+# For each Ascend variable: its CUDA sources, of which the first that is set counts, and the values that it accepts.
+# None accepts any value.
 # NCCL_BUFFSIZE is left out on purpose: it is in bytes, and HCCL_BUFFSIZE in megabytes.
 COPIED: dict[str, tuple[tuple[str, ...], tuple[str, ...] | None]] = {
     "HCCL_SOCKET_IFNAME": (("NCCL_SOCKET_IFNAME",), None),

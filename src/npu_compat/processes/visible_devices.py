@@ -9,13 +9,14 @@ from typing import NamedTuple
 from npu_compat.processes import derived
 
 CUDA, ASCEND = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
-_HIDES_THE_REST = ("", "NoDevFiles")  # The second is Slurm's word for a job with no GPU.
+# These entries end a list without being a mistake. Slurm sets NoDevFiles for a job with no GPU.
+_HIDES_THE_REST = ("", "NoDevFiles")
 
 
 class Selection(NamedTuple):
     ids: tuple[int, ...]  # Ascending. The first is cuda:0.
-    notice: str | None = None  # The list was met, but not to the letter.
-    error: str | None = None  # Cards were asked for, and none results.
+    notice: str | None = None  # How the selected cards differ from the list as it was written.
+    error: str | None = None  # Why a list that asks for cards selects none.
 
     def as_list(self) -> str:
         return ",".join(map(str, self.ids))
@@ -100,7 +101,7 @@ def selection(environment: Mapping[str, str], card_count: int) -> Selection:
     if not derived.chosen_by_user(ASCEND, environment):
         return Selection(tuple(range(card_count))) if cuda is None else parse_cuda(cuda, card_count)
     ascend = environment[ASCEND]
-    ordered = in_ascending_order(ascend)  # As the layer does, before CANN reads it.
+    ordered = in_ascending_order(ascend)  # The layer sorts the list before CANN reads it.
     chosen = parse_ascend(ordered, card_count)
     if ordered != ascend and not (chosen.notice or chosen.error):
         chosen = _outcome(ASCEND, ascend, [int(entry) for entry in ascend.split(",")], None)
