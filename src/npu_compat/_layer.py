@@ -8,6 +8,7 @@ from typing import Any
 from npu_compat import catalog
 from npu_compat.core import callers, hardware, routes, settings
 from npu_compat.core.edits import Edits
+from npu_compat.core.import_watch import is_installed
 from npu_compat.core.table import PatchTable
 
 _STATUS_VERSION = 1
@@ -33,7 +34,7 @@ def activate() -> None:
             f"The patches are: {', '.join(sorted(_table.names))}."
         )
     has_card = hardware.has_card()
-    if has_card and hardware.torch_npu_is_installed():
+    if has_card and is_installed("torch_npu"):
         callers.configure()
         _table.start(disabled)
         return

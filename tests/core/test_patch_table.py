@@ -6,10 +6,13 @@ import sys
 import threading
 import types
 import uuid
+import warnings
 
 import pytest
 
-from npu_compat.core.table import Conflict, Patch, PatchTable, Skip
+from npu_compat.core.table import Conflict, Lost, Patch, PatchTable, Skip
+
+pytestmark = pytest.mark.torch_free
 
 
 class Bench:
@@ -27,9 +30,11 @@ class Bench:
         importlib.invalidate_caches()
         return name
 
-    def start(self, disabled=(), **patches):
+    def start(self, disabled=(), since="", **patches):
         vars(self.functions).update({name: function for name, (_, function) in patches.items()})
-        table = PatchTable([Patch(name, target, f"test_patches:{name}", "") for name, (target, _) in patches.items()])
+        table = PatchTable(
+            [Patch(name, target, f"test_patches:{name}", "A gain.", since) for name, (target, _) in patches.items()]
+        )
         self.tables.append(table)
         table.start(disabled)
         return table
@@ -76,8 +81,8 @@ def test_patches_keep_their_order_when_one_imports_a_target(bench):
     loaded, later, order = bench.module(), bench.module(), []
     importlib.import_module(loaded)
     bench.start(
-        first=(loaded, lambda edits: order.append(importlib.import_module(later).answer())),
-        second=(loaded, lambda edits: order.append("second")),
+        first=(loaded, lambda edits: edits.on_undo(list) or order.append(importlib.import_module(later).answer())),
+        second=(loaded, lambda edits: edits.on_undo(list) or order.append("second")),
         third=marking(later),
     )
     assert order == ["patched real", "second"]
@@ -125,6 +130,44 @@ def test_patches_that_fail_or_skip_leave_nothing_and_give_the_reason(bench):
         ("applied", None),
     ]
     assert not hasattr(module, "left") and module.answer() == "patched real"
+
+
+def lose(edits):
+    raise Lost("its class was renamed")
+
+
+@pytest.mark.parametrize(("patch", "why"), [(lose, "its class was renamed"), (id, "it found nothing to change")])
+def test_a_lost_patch_warns_once_and_says_what_is_lost(bench, patch, why):
+    with pytest.warns(RuntimeWarning, match=f"{why}.*This is lost: A gain") as heard:
+        table = bench.start(gone=(None, patch))
+        table.stop("for a moment")
+        table.start(())
+    assert len(heard) == 1 and state(table, "gone") == ("failed", why)
+
+
+@pytest.mark.parametrize("imported_first", [True, False])
+@pytest.mark.parametrize(("since", "expected"), [("", "failed"), ("2.9", "failed"), ("2.11", "skipped")])
+def test_a_target_that_the_library_lacks_does_not_stay_pending(bench, since, expected, imported_first):
+    name = f"package_{uuid.uuid4().hex}"
+    (bench.folder / name / "inner").mkdir(parents=True)
+    (bench.folder / name / "__init__.py").write_text("__version__ = '2.10.1'")
+    (bench.folder / name / "inner" / "there.py").touch()
+    importlib.invalidate_caches()
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        if imported_first:
+            importlib.import_module(name)
+        table = bench.start(since=since, moved=marking(f"{name}.inner.moved"), there=marking(f"{name}.inner.there"))
+        importlib.import_module(name)
+    assert state(table, "moved") == (expected, f"{name} 2.10.1 has no {name}.inner.moved")
+    assert state(table, "there")[0] == "pending" and len(heard) == (expected == "failed")
+
+
+def test_a_module_whose_own_import_starts_the_table_is_patched_only_when_it_is_whole(bench):
+    name = bench.module("import sys\nsys.modules['npu_compat.test_patches'].begin()\ndef answer(): return 'real'")
+    bench.functions.begin = lambda: bench.start(mark=marking(name))
+    module = importlib.import_module(name)
+    assert module.answer() == "patched real" and type(module.__spec__) is importlib.machinery.ModuleSpec
 
 
 def test_a_conflict_undoes_everything_and_reaches_the_user(bench):

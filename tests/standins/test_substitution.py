@@ -4,9 +4,10 @@ import textwrap
 
 import pytest
 
-from npu_compat.standins.video_libraries import DECORD_VERSION, TORCHCODEC_VERSION
+from npu_compat.standins.table import STAND_INS
 from support import laptop_environment, python
 
+DECORD_VERSION, TORCHCODEC_VERSION = STAND_INS["decord"].version, STAND_INS["torchcodec"].version
 PRELUDE = """
 import importlib.metadata, importlib.util, sys, warnings
 

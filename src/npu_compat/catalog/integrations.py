@@ -74,6 +74,7 @@ PATCHES: tuple[Patch, ...] = (
         "ray.train.v2._internal.callbacks.accelerators",
         "integrations.ray.train:share_cards",
         "Ray Train's workers on one machine see each other's cards, as on CUDA.",
+        since="2.43",
     ),
     Patch(
         "ray-train-v1-sharing",
@@ -110,5 +111,6 @@ PATCHES: tuple[Patch, ...] = (
         "transformers.integrations.compressed_tensors",
         "integrations.transformers.int8_experts:dequantise_experts",
         "transformers 5 dequantises the experts of a w8a8 checkpoint, instead of leaving them randomly initialised.",
+        since="5.0",
     ),
 )

@@ -1,36 +1,28 @@
 """Patches that supply a package which does not run on Ascend."""
 
 from npu_compat.core.table import Patch
+from npu_compat.standins.table import STAND_INS, StandIn
+
+
+def _supplying(row: StandIn) -> Patch:
+    where = "over PyAV, where the real one is absent or cannot load" if row.video else "on the NPU's operators"
+    summary = f"`import {row.package}` gives a stand-in for {row.distribution} {row.version} {where}."
+    return Patch(row.distribution, None, "standins.finder:provide", summary, arguments=(row.package,))
+
 
 PATCHES: tuple[Patch, ...] = (
-    Patch(
-        "flash-attn",
-        None,
-        "standins.flash_attn_import:provide",
-        "`import flash_attn` gives a stand-in for flash-attn 2.8.3 that runs on the NPU's fused operators.",
-    ),
-    Patch(
-        "torchcodec",
-        None,
-        "standins.video_libraries:provide_torchcodec",
-        "`torchcodec` decodes with PyAV where the real one is absent or cannot load.",
-    ),
-    Patch(
-        "decord",
-        None,
-        "standins.video_libraries:provide_decord",
-        "`decord` decodes with PyAV where the real one is absent or cannot load.",
-    ),
+    *map(_supplying, STAND_INS.values()),
     Patch(
         "torchvision-readers",
         "torchvision",
-        "standins.video_libraries:add_torchvision_readers",
+        "integrations.torchvision.readers:restore",
         "`torchvision.io.VideoReader`, `read_video` and `set_video_backend` exist where torchvision has removed them.",
     ),
     Patch(
         "transformers-video",
         "transformers.video_utils",
-        "standins.video_libraries:let_transformers_use_torchvision",
+        "integrations.transformers.video:accept_restored_readers",
         "transformers' `torchvision` video backend accepts those readers.",
+        since="4.52",
     ),
 )

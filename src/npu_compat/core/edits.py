@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 _ABSENT: Any = object()
-# These keep the originals on purpose: their patches name each place that is to change.
+# These packages keep the functions that they imported early. A patch names each place in them that is to change.
 _KEEP_ORIGINALS = ("torch", "torch_npu", "npu_compat", "npu_compat_emulator")
 
 
@@ -47,6 +47,9 @@ class Edits:
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
 
+    def is_empty(self) -> bool:
+        return not self._undo
+
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
@@ -54,14 +57,14 @@ class Edits:
 
 
 def rebind_early_imports(all_edits: Iterable[Edits]) -> None:
-    """Mend each ``from torch.cuda import is_available`` that ran before the patches did."""
+    """Point at the patched function each ``from torch.cuda import is_available`` that ran before the patches did."""
     replaced = {key: (edits, entry) for edits in all_edits for key, entry in edits._replaced.items()}
     if not replaced:
         return
     for module_name, module in list(sys.modules.items()):
         if not issubclass(type(module), ModuleType) or module_name.partition(".")[0] in _KEEP_ORIGINALS:
             continue
-        # Not vars(module), which makes a lazy module load.
+        # vars(module) would make a lazy module load.
         namespace = object.__getattribute__(module, "__dict__")
         if replaced.keys().isdisjoint(map(id, list(namespace.values()))):
             continue

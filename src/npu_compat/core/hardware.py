@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 
@@ -51,13 +50,9 @@ def has_card() -> bool:
 def card_has_started() -> bool:
     try:
         return bool(sys.modules["torch_npu.npu"].is_initialized())
-    except Exception:  # It is not imported, or another thread is part-way through that.
+    except Exception:  # torch_npu is not imported, or another thread is part-way through importing it.
         return False
 
 
 def is_emulated() -> bool:
     return bool(os.environ.get(EMULATED_VARIABLE))
-
-
-def torch_npu_is_installed() -> bool:
-    return sys.modules.get("torch_npu") is not None or importlib.util.find_spec("torch_npu") is not None

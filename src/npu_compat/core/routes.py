@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, Literal
 
 from npu_compat.core import callers
@@ -21,6 +22,11 @@ class FallbackWarning(UserWarning):
 # By route name, such as "npu_fusion_attention TND". Attention adds one for each launch.
 ATTENTION: Counter[str] = Counter()
 
+# By the name of a class or function that could be fused: its "kind", whether it is "fused", and "why" not.
+FUSIONS: dict[str, dict[str, Any]] = {}
+# These are called after each new notice.
+LISTENERS: list[Callable[[], None]] = []
+
 _fallbacks: dict[tuple[Kind, str], tuple[str, Counter[tuple[str, int]]]] = {}
 _lock = threading.Lock()
 
@@ -35,6 +41,8 @@ def fallback(kind: Kind, what: str, why: str) -> None:
         first = (kind, what) not in _fallbacks
         _fallbacks.setdefault((kind, what), (why, Counter()))[1][file, line] += 1
     if first:
+        for listener in LISTENERS:
+            listener()
         warnings.warn_explicit(f"npu_compat: {why}", FallbackWarning, file, line)
 
 
@@ -50,7 +58,8 @@ def snapshot() -> dict[str, Any]:
             }
             for (kind, what), (why, places) in _fallbacks.items()
         ]
-    return {"attention": dict(ATTENTION), "fallbacks": fallbacks}
+    fusions = {name: dict(entry) for name, entry in list(FUSIONS.items())}
+    return {"attention": dict(ATTENTION), "fallbacks": fallbacks, "fusions": fusions}
 
 
 def reset() -> None:

@@ -6,14 +6,14 @@ import importlib
 import sys
 import threading
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from npu_compat.core import hardware, settings
 from npu_compat.core.edits import Edits, rebind_early_imports
-from npu_compat.core.import_watch import ImportWatch
+from npu_compat.core.import_watch import ImportWatch, lacks_submodule, release_of
 
-# Either one imports the other part-way through, so neither is whole until both have ended.
+# torch and torch_npu import each other, so neither is complete until both imports have ended.
 _TORCH_STACK = ("torch", "torch_npu")
 
 
@@ -22,6 +22,8 @@ class Patch(NamedTuple):
     target: str | None  # The module whose import it waits for. None applies it at once, so it must not import torch.
     function: str  # "module:function" under npu_compat. It takes an Edits, and is imported only when due.
     summary: str  # One sentence for the support table.
+    since: str = ""  # The library's first release with a dotted target. In a later one, a missing target is a loss.
+    arguments: tuple[str, ...] = ()  # These follow the Edits.
 
 
 class Skip(Exception):
@@ -44,10 +46,12 @@ class PatchTable:
         self.reason: str | None = None
         self._states: dict[str, tuple[str, str | None]] = {}
         self._applied: list[Edits] = []
-        # Held for bookkeeping only. A patch imports modules, and doing that under a lock can deadlock.
+        self._warned: set[str] = set()
+        # The lock guards the bookkeeping only. A patch imports modules, and doing that under a lock can deadlock.
         self._lock = threading.Lock()
         targets = {patch.target for patch in patches if patch.target}
-        self._watch = ImportWatch({*targets, *_TORCH_STACK}, self._apply_due, self._import_failed)
+        packages = {target.partition(".")[0] for target in targets}
+        self._watch = ImportWatch({*targets, *packages, *_TORCH_STACK}, self._apply_due, self._import_failed)
 
     def stay_off(self, reason: str) -> None:
         self.reason = reason
@@ -61,7 +65,7 @@ class PatchTable:
             for patch in self._patches:
                 waiting = ("pending", f"{patch.target} is not imported")
                 self._states[patch.name] = ("skipped", "NPU_COMPAT_DISABLE") if patch.name in disabled else waiting
-        self._watch.start()
+        self._watch.install()
         self._apply_due()
         rebind_early_imports(self._applied)
 
@@ -72,7 +76,7 @@ class PatchTable:
             self.active = False
             self.stay_off(reason)
             applied, self._applied = self._applied, []
-        self._watch.stop()
+        self._watch.withdraw()
         for edits in reversed(applied):
             edits.undo()
 
@@ -86,18 +90,23 @@ class PatchTable:
         torch_is_loading = any(map(self._watch.is_running, _TORCH_STACK))
         if self.active and not torch_is_loading and self._watch.is_imported("torch"):
             self._load_torch_npu()
-        # A patch may import another's target. Only that one then goes out of turn.
+        # A patch may import the target of a later patch. Only that later patch then applies out of order.
         all_of_them = just_imported is None or just_imported in _TORCH_STACK
         for patch in self._patches:
-            is_next = all_of_them or patch.target == just_imported
-            if is_next and (patch.target is None or self._is_ready(patch.target, torch_is_loading)):
-                self._apply_once(patch)
+            target = patch.target or ""
+            package = target.partition(".")[0]
+            if not all_of_them and just_imported not in (target, package):
+                continue
+            if not target or self._is_ready(target, torch_is_loading):
+                self._apply_once(patch, _call)
+            elif self._is_ready(package, torch_is_loading) and lacks_submodule(target):
+                self._apply_once(patch, _explain_missing_target)
 
     def _is_ready(self, target: str, torch_is_loading: bool) -> bool:
         return self._watch.is_imported(target) and not (torch_is_loading and target.partition(".")[0] in _TORCH_STACK)
 
     def _load_torch_npu(self) -> None:
-        """torch does this itself, unless it is old or TORCH_DEVICE_BACKEND_AUTOLOAD=0."""
+        """torch imports torch_npu itself, unless torch is old or TORCH_DEVICE_BACKEND_AUTOLOAD=0."""
         if "torch_npu" in sys.modules:
             return
         try:
@@ -113,16 +122,15 @@ class PatchTable:
             self.stop(hardware.unusable_torch_npu(error))
             warnings.warn(f"npu_compat is off: {self.reason}", RuntimeWarning, stacklevel=1)
 
-    def _apply_once(self, patch: Patch) -> None:
+    def _apply_once(self, patch: Patch, apply: Callable[[Patch, Edits], None]) -> None:
         edits = Edits()
         with self._lock:
             if self._states[patch.name][0] != "pending":
                 return
             self._states[patch.name] = ("applied", None)
             self._applied.append(edits)
-        module, _, function = patch.function.partition(":")
         try:
-            getattr(importlib.import_module(f"npu_compat.{module}"), function)(edits)
+            apply(patch, edits)
         except Skip as reason:
             edits.undo()
             self._states[patch.name] = ("skipped", str(reason))
@@ -131,12 +139,25 @@ class PatchTable:
             raise
         except Exception as error:
             edits.undo()
-            self._states[patch.name] = ("failed", f"{type(error).__name__}: {error}")
-            warnings.warn(
-                f"npu_compat: the patch {patch.name!r} failed and is off ({type(error).__name__}: {error}). "
-                f"This is lost: {patch.summary}",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+            why = str(error) if isinstance(error, Lost) else f"{type(error).__name__}: {error}"
+            self._states[patch.name] = ("failed", why)
+            if patch.name not in self._warned:
+                self._warned.add(patch.name)
+                message = f"npu_compat: the patch {patch.name!r} failed and is off ({why})."
+                warnings.warn(f"{message} This is lost: {patch.summary}", RuntimeWarning, stacklevel=1)
         if not self.active:  # Another thread called deactivate() meanwhile.
             edits.undo()
+
+
+def _call(patch: Patch, edits: Edits) -> None:
+    module, _, function = patch.function.partition(":")
+    getattr(importlib.import_module(f"npu_compat.{module}"), function)(edits, *patch.arguments)
+    if edits.is_empty():
+        raise Lost("it found nothing to change")
+
+
+def _explain_missing_target(patch: Patch, edits: Edits) -> None:
+    package = str(patch.target).partition(".")[0]
+    version = str(getattr(sys.modules[package], "__version__", ""))
+    kind = Skip if release_of(version) < release_of(patch.since) else Lost
+    raise kind(f"{package} {version} has no {patch.target}")

@@ -1,63 +1,176 @@
-"""Serves a folder beside this file as a top-level package, with a module spec and distribution metadata."""
+"""Serves a folder beside this file as a top-level package, with a module spec and distribution metadata.
+
+A stand-in for a CUDA package goes ahead of any installed copy. A video stand-in serves only where the real library is
+absent or cannot load. Only an import tells a broken library from a working one, so that choice waits for the import.
+
+Inside a stand-in's folder, import siblings relatively and the rest of npu_compat by its full name.
+"""
 
 from __future__ import annotations
 
-import importlib.machinery
+import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.extras import INSTALL_VIDEO
+from npu_compat.core.import_watch import DelegatingFinder, InterposedLoader, is_installed, release_of
+from npu_compat.standins.absent import not_supplied
+from npu_compat.standins.table import STAND_INS, StandIn
 
 _FOLDER = os.path.dirname(__file__)
 
 
-class StandInFinder:
-    def __init__(self, package: str, distribution: str, version: str) -> None:
-        self._package, self._distribution, self._version = package, distribution, version
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name == self._package:
-            return importlib.machinery.PathFinder.find_spec(name, [_FOLDER])
-        return None
-
-    def made(self, module: ModuleType | None) -> bool:
-        return getattr(module, "__file__", None) == os.path.join(_FOLDER, self._package, "__init__.py")
-
-    def find_distributions(self, context: Any = None) -> Iterator[Any]:
-        wanted = getattr(context, "name", None)
-        in_sys_path = getattr(context, "path", sys.path) is sys.path
-        if in_sys_path and (wanted is None or _normalised(wanted) == _normalised(self._distribution)):
-            from npu_compat.standins.metadata import StandInDistribution  # importlib.metadata is slow to import.
-
-            yield StandInDistribution(self._distribution, self._package, self._version, _FOLDER)
+def provide(edits: Edits, package: str) -> None:
+    finder = _StandInFinder(STAND_INS[package])
+    finder.install()
+    edits.on_undo(finder.withdraw)
+    _correct_earlier_answers(edits, package)
 
 
-def _normalised(name: str) -> str:
-    return name.lower().replace("-", "_").replace(".", "_")
-
-
-def take_modules(package: str) -> dict[str, ModuleType]:
+def _take_modules(package: str) -> dict[str, ModuleType]:
     """Remove a package and its submodules from ``sys.modules``, and return them."""
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
 
 
-def provide(edits: Edits, package: str, *, distribution: str, version: str) -> None:
-    """Make ``import package`` load ``standins/<package>/``, ahead of any installed copy.
+class _StandInFinder(DelegatingFinder):
+    def __init__(self, row: StandIn) -> None:
+        super().__init__()
+        self._row, self._name = row, row.package
+        self._displaced: dict[str, ModuleType] = {}
+        self._real_may_work = row.video
 
-    Inside that folder, import siblings relatively and the rest of npu_compat by its full name.
-    """
-    displaced = take_modules(package)
-    finder = StandInFinder(package, distribution, version)
-    sys.meta_path.insert(0, finder)
+    def install(self) -> None:
+        super().install()
+        if self._name not in sys.modules:
+            _take_modules(self._name)  # The submodules that a failed import left would hide the stand-in's.
+        elif not self._row.video:
+            self._displaced = _take_modules(self._name)
+        elif (loaded := sys.modules[self._name]) is not None and self._can_serve():
+            if getattr(loaded.__spec__, "origin", "") is None and hasattr(loaded, "__path__"):
+                self._displaced = _take_modules(self._name)  # The module is only a bare folder of that name.
+            elif fault := _silent_fault(loaded):
+                self._replace(loaded, fault)
 
-    def withdraw() -> None:
-        sys.meta_path = [other for other in sys.meta_path if other is not finder]
-        take_modules(package)
-        sys.modules.update(displaced)
+    def withdraw(self) -> None:
+        super().withdraw()
+        if self._is_loaded():
+            _take_modules(self._name)
+        sys.modules.update(self._displaced)
 
-    edits.on_undo(withdraw)
+    def _can_serve(self) -> bool:
+        return not self._row.video or is_installed("av")
+
+    def _is_loaded(self) -> bool:
+        return str(getattr(sys.modules.get(self._name), "__file__", "")).startswith(_FOLDER)
+
+    def _real_spec(self) -> ModuleSpec | None:
+        spec = self.ask_others(self._name) if self._real_may_work else None
+        # A bare folder, such as a checkout of the library or what an uninstall left, has no loader.
+        return spec if spec is not None and hasattr(spec.loader, "exec_module") else None
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != self._name or self.is_asking(name):
+            return None
+        if name != self._name:
+            # importlib.util.find_spec comes here too. It only asks, and must get None.
+            is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+            if is_import and self._is_loaded() and PathFinder.find_spec(name, path) is None:
+                raise ModuleNotFoundError(not_supplied(name), name=name)
+            return None
+        if (spec := self._real_spec()) is not None:
+            spec.loader = InterposedLoader(spec.loader, self._try_real)  # type: ignore[assignment]
+            return spec
+        return PathFinder.find_spec(name, [_FOLDER]) if self._can_serve() else None
+
+    def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        wanted = getattr(context, "name", None)
+        is_asked_for = wanted is None or wanted.lower().replace("-", "_").replace(".", "_") == self._name
+        if not is_asked_for or getattr(context, "path", sys.path) is not sys.path or not self._can_serve():
+            return
+        if wanted:
+            self._choose_now_if_newer(context)
+        if self._real_spec() is None:
+            from npu_compat.standins.metadata import StandInDistribution  # importlib.metadata is slow to import.
+
+            yield StandInDistribution(self._row, _FOLDER)
+
+    def _choose_now_if_newer(self, context: Any) -> None:
+        """A newer version than the stand-in's would send callers to features that are gone once it is replaced."""
+        torch_is_loading = getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False)
+        if self._name in sys.modules or torch_is_loading or self._real_spec() is None:
+            return
+        installed = next(iter(PathFinder.find_distributions(context)), None)
+        if installed is not None and release_of(installed.version or "") > release_of(self._row.version):
+            importlib.import_module(self._name)
+
+    def _try_real(self, module: ModuleType, run: Callable[[], None]) -> None:
+        try:
+            run()
+            if importlib.util.find_spec(self._row.loads_in):
+                importlib.import_module(self._row.loads_in)
+            fault = _silent_fault(module)
+        except Exception as error:
+            if not self._can_serve():
+                kind = next((kind for kind in (ImportError, OSError) if isinstance(error, kind)), RuntimeError)
+                advice = f"{self._name} is installed but cannot load. npu_compat can replace it: {INSTALL_VIDEO}"
+                raise kind(f"{error}\n\n{advice}") from error
+            fault = _first_cause(error)
+        if fault and self._can_serve():
+            self._replace(module, fault)
+
+    def _replace(self, module: ModuleType, fault: str) -> None:
+        """Turn the real package into the stand-in. It stays the same object, which other threads may be waiting for."""
+        name = self._name
+        self._real_may_work = False
+        for loaded in list(sys.modules):
+            if loaded.startswith(f"{name}."):
+                del sys.modules[loaded]
+        spec: Any = PathFinder.find_spec(name, [_FOLDER])
+        fresh = vars(importlib.util.module_from_spec(spec))
+        spec._initializing = True  # Python makes other threads' imports wait while this flag is set.
+        try:
+            vars(module).update(fresh)
+            for stale in vars(module).keys() - fresh.keys():
+                delattr(module, stale)
+            spec.loader.exec_module(module)
+        finally:
+            spec._initializing = False
+        routes.fallback("changed", name, f"the installed {name} cannot load ({fault}), so PyAV decodes in its place.")
+
+
+def _silent_fault(module: ModuleType) -> str | None:
+    """Newer releases of torchcodec import without FFmpeg, and fail only when they decode."""
+    return "it found no FFmpeg libraries" if getattr(module, "ffmpeg_major_version", "") is None else None
+
+
+def _first_cause(error: BaseException) -> str:
+    """One line. torchcodec's own message runs to pages, and the missing library is named only in its tracebacks."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return next((line for line in lines if "cannot open shared object" in line or "undefined symbol" in line), lines[0])
+
+
+def _correct_earlier_answers(edits: Edits, package: str) -> None:
+    """transformers and datasets remember whether a package exists, and may have asked before the layer was on."""
+    if not STAND_INS[package].video:
+        return
+    remembered = (
+        ("transformers.utils.import_utils", f"_{package}_available"),
+        ("datasets.config", f"{package.upper()}_AVAILABLE"),
+    )
+    for module_name, flag in remembered:
+        module = sys.modules.get(module_name)
+        if module is not None and vars(module).get(flag) is False and importlib.util.find_spec(package):
+            edits.set(module, flag, True)
+    if (checks := sys.modules.get("transformers.utils.import_utils")) is not None:
+        for name, check in list(vars(checks).items()):
+            if name.startswith(f"is_{package}_") and hasattr(check, "cache_clear"):
+                check.cache_clear()
+                edits.on_undo(check.cache_clear)

@@ -16,9 +16,10 @@ from npu_compat.core.hardware import EMULATED_VARIABLE
 from npu_compat.diagnosis import isolation
 from npu_compat.diagnosis.isolation import Message
 from npu_compat.processes import visible_devices
+from npu_compat.standins.table import STAND_INS
 
 NEED_TORCH = ("torchvision", "transformers", "accelerate", "deepspeed", "torchcodec")
-LIBRARIES = (*NEED_TORCH, "av", "decord")
+LIBRARIES = tuple(dict.fromkeys([*NEED_TORCH, "av", *(name for name, row in STAND_INS.items() if row.video)]))
 _CANN_VERSION_FILES = {
     "*-linux/ascend_toolkit_install.info": r"^version=(\S+)",
     "ascend_toolkit_install.info": r"^version=(\S+)",

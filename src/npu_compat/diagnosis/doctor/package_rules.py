@@ -13,11 +13,15 @@ from npu_compat.core.hardware import EMULATED_VARIABLE
 from npu_compat.diagnosis.doctor import hardware_rules, setting_rules
 from npu_compat.diagnosis.doctor.machine import LIBRARIES, NEED_TORCH, Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict, failure_of, remedy_for
+from npu_compat.standins.table import STAND_INS
 
 _LIBRARY_REMEDIES = {
     "torchvision": "Install the CPU build of the torchvision that goes with this torch.",
-    "torchcodec": f"`pip uninstall torchcodec`, and `{INSTALL_VIDEO}`: npu_compat then supplies it through PyAV.",
-    "decord": f"`pip uninstall decord`, and `{INSTALL_VIDEO}`: npu_compat then supplies it through PyAV.",
+    **{
+        name: f"`pip uninstall {name}`, and `{INSTALL_VIDEO}`: npu_compat then supplies it through PyAV."
+        for name, row in STAND_INS.items()
+        if row.video
+    },
 }
 
 

@@ -13,9 +13,10 @@ from npu_compat.core import hardware
 from npu_compat.diagnosis import isolation
 from npu_compat.diagnosis.isolation import Message
 from npu_compat.processes import cards
+from npu_compat.standins.table import STAND_INS
 
 # The package alone loads no native library.
-_MODULE_THAT_LOADS = {"torchcodec": "torchcodec.decoders"}
+_MODULE_THAT_LOADS = {name: row.loads_in for name, row in STAND_INS.items()}
 
 
 def _driver() -> Iterator[Message]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from npu_compat.diagnosis.report import VARIABLE
 
-# "<when the run began> <role of the nearest process above>". Not for users to set.
+# This holds the time when the run began, then "child" below the run's first process. Users do not set it.
 _RUN_VARIABLE = "_NPU_COMPAT_REPORT_RUN"
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
@@ -27,7 +27,7 @@ def _is_stream(path: str) -> bool:
     return path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or (os.path.exists(path) and not os.path.isfile(path))
 
 
-def _checked(path: str) -> str:
+def checked(path: str) -> str:
     path = os.path.expanduser(path)
     if os.path.isdir(path) or path.endswith(os.sep):
         raise ValueError(f"the report needs a file name, but {path} is a folder")
@@ -52,59 +52,48 @@ def _beside(path: str, ending: str) -> str:
 
 def variables_for_run(path: str) -> dict[str, str]:
     """The variables that make a command and all it starts one run. Raises ValueError if `path` cannot be written."""
-    return {VARIABLE: _checked(path), _RUN_VARIABLE: repr(time.time())}
+    return {VARIABLE: checked(path), _RUN_VARIABLE: repr(time.time())}
 
 
-def _launched_as() -> tuple[int, int] | None:
-    """The rank and the number of ranks, where a launcher gave them."""
-    for rank, size in ((os.environ.get(a, ""), os.environ.get(b, "")) for a, b in _LAUNCHERS):
-        if rank.isdecimal() and size.isdecimal():
-            return int(rank), int(size)
-    return None
-
-
-def _rank() -> int | None:
+def current_rank() -> int | None:
+    """This process's rank, in a job of several."""
     distributed = sys.modules.get("torch.distributed")
     with contextlib.suppress(Exception):  # Another thread may be importing it, or taking the group down.
         if distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1:
             return int(distributed.get_rank())
-    launched = _launched_as()
-    return launched[0] if launched and launched[1] > 1 else None
+    given = ((os.environ.get(rank, ""), os.environ.get(size, "")) for rank, size in _LAUNCHERS)
+    return next((int(rank) for rank, size in given if rank.isdecimal() and size.isdecimal() and int(size) > 1), None)
 
 
 class Place:
     """Where this process writes: FILE, or else with its rank, or its host and pid, before the extension."""
 
     def __init__(self, path: str) -> None:
-        self._requested = _checked(path)
+        self._requested = checked(path)
         self.is_stream = _is_stream(self._requested)
-        began, _, role_above = os.environ.get(_RUN_VARIABLE, "").partition(" ")
+        began, _, child = os.environ.get(_RUN_VARIABLE, "").partition(" ")
         self._began = float(began) if began else time.time()
-        self._rank = _rank()
-        self._role = f"rank{launched[0]}" if (launched := _launched_as()) else "main"
-        # The first process of a run, or of a rank. All that it starts are its helpers.
-        self._leads = role_above != self._role and "RAY_RAYLET_PID" not in os.environ
+        self._is_child = bool(child) or "RAY_RAYLET_PID" in os.environ
+        self._rank = current_rank()
         self._claimed: tuple[int | None, str] | None = None
 
     def variables_for_children(self) -> dict[str, str]:
-        return {VARIABLE: self._requested, _RUN_VARIABLE: f"{self._began!r} {self._role}"}
+        return {VARIABLE: self._requested, _RUN_VARIABLE: f"{self._began!r} child"}
 
     def enter_forked_child(self) -> None:
-        self._leads, self._claimed = False, None
+        self._is_child, self._claimed = True, None
 
     def rank(self) -> int | None:
-        """Remembered, since a script often ends by destroying its process group."""
-        if (rank := _rank()) is not None:
+        """The rank is remembered, since a script often ends by destroying its process group."""
+        if (rank := current_rank()) is not None:
             self._rank = rank
         return self._rank
 
     def speaks_for_an_idle_run(self) -> bool:
-        """Whether to write though no card was used: a lone script or a rank does, a launcher or a helper does not."""
-        if not self._leads or self._role != "main":
-            return self._leads
+        """Whether to write though no card was used, so that an earlier run's report is not taken for this one's."""
         stem, extension = map(glob.escape, os.path.splitext(self._requested))
-        reports = [self._requested, *glob.glob(f"{stem}.*{extension}")]
-        return self.is_stream or not any(map(self._is_taken, reports))
+        reports = [] if self.is_stream else [self._requested, *glob.glob(f"{stem}.*{extension}")]
+        return not self._is_child and not any(map(self._is_taken, reports))
 
     def _is_taken(self, path: str) -> bool:
         """Whether a process of this run, or one that is still running, wrote it. An earlier run's report may go."""
@@ -127,31 +116,31 @@ class Place:
             with open(self._requested, "a", encoding="utf-8") as stream:
                 stream.write(text)
         elif self._claimed and self._claimed[0] == self._rank:
-            _replace(self._claimed[1], text)
+            replace(self._claimed[1], text)
         else:
             before, self._claimed = self._claimed, (self._rank, self._write_first(text))
-            if before:  # It has learnt its rank since.
+            if before:  # The process has learnt its rank since it last wrote.
                 os.remove(before[1])
 
     def _write_first(self, text: str) -> str:
         parts = [] if self._rank is None else [f"rank{self._rank}"]
         plain = self._name(*parts)
         lock = _beside(plain, "lock")
-        # A helper leaves the plain name to its leader. Nobody waits for the lock: whoever meets it takes a longer name.
-        if self._leads or (parts and parts != [self._role]):
+        # Nobody waits for the lock: a process that meets it takes a longer name.
+        if parts or not self._is_child:
             with contextlib.suppress(FileExistsError), open(lock, "x"):
                 try:
                     if not self._is_taken(plain):
-                        return _replace(plain, text)
+                        return replace(plain, text)
                 finally:
                     os.remove(lock)
         own = f"{os.uname().nodename}-{os.getpid()}"
         while self._is_taken(self._name(*parts, own)):  # Containers share host names and pids.
             own += "+"
-        return _replace(self._name(*parts, own), text)
+        return replace(self._name(*parts, own), text)
 
 
-def _replace(path: str, text: str) -> str:
+def replace(path: str, text: str) -> str:
     """A reader sees the old report or the new, even if this process is killed part-way."""
     target = os.path.realpath(path)
     draft = _beside(target, f"{os.uname().nodename}-{os.getpid()}")

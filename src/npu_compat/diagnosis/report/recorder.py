@@ -29,15 +29,15 @@ class Recorder:
         self._patches: object = None
         self._written: dict[str, Any] | None = None
         self._has_complained = False
-        self._announced: set[tuple[str, str]] = set()
         self._card_came_with_fork = False
 
     def start(self, edits: Edits) -> None:
         atexit.register(self._finish)
         edits.on_undo(lambda: atexit.unregister(self._finish))
         edits.on_undo(self._finish)
-        edits.wrap(os, "_exit", self._finishing_first)  # How a forked child ends, with no atexit.
-        edits.wrap(routes, "fallback", self._writing_the_first)
+        edits.wrap(os, "_exit", self._finishing_first)  # A forked child ends here, and runs no atexit.
+        routes.LISTENERS.append(self._write)
+        edits.on_undo(lambda: routes.LISTENERS.remove(self._write))
         # The lock keeps our thread out of the counters at the moment of a fork.
         os.register_at_fork(
             before=lambda: self._lock.acquire(),
@@ -55,20 +55,10 @@ class Recorder:
 
         return wrapper
 
-    def _writing_the_first(self, fallback: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(kind: str, what: str, *args: Any, **kwargs: Any) -> None:
-            fallback(kind, what, *args, **kwargs)
-            if (kind, what) not in self._announced:
-                self._announced.add((kind, what))
-                self._write(finished=False)
-
-        return wrapper
-
     def _enter_forked_child(self) -> None:
         self._lock = threading.RLock()
         if self._is_on:
-            routes.reset()  # The parent reports those.
-            self._announced.clear()
+            routes.reset()  # The parent reports the counts so far.
             self._written, self._card_came_with_fork = None, hardware.card_has_started()
             self._place.enter_forked_child()
             self._start_thread()
@@ -77,14 +67,14 @@ class Recorder:
         def keep_writing() -> None:
             while self._is_on:
                 time.sleep(_INTERVAL_SECONDS)
-                self._write(finished=False)
+                self._write()
 
         threading.Thread(target=keep_writing, name="npu_compat report", daemon=True).start()
 
     def _finish(self) -> None:
         self._write(finished=True)
 
-    def _write(self, finished: bool) -> None:
+    def _write(self, finished: bool = False) -> None:
         with self._lock:
             if not self._is_on:
                 return

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from npu_compat.standins.table import STAND_INS
+
 _STAND_INS = Path(__file__).parents[2] / "standins"
 
 
@@ -45,7 +47,9 @@ CUDA_LIBRARY = Obstacle("CUDA library", "Use the torch.cuda function for the sam
 CUDA_TORCH = Obstacle("CUDA build of torch", "Install the CPU build of torch, and the torch_npu of the same version.")
 # Its imports work, so it is a note and no finding.
 SUPPLIED = Obstacle(
-    "supplied package", "npu_compat supplies it: do not install it.", packages="flash-attn|torchcodec|decord"
+    "supplied package",
+    "npu_compat supplies it: do not install it.",
+    packages="|".join(row.distribution for row in STAND_INS.values()),
 )
 
 OBSTACLES = (

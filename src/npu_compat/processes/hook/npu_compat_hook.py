@@ -13,8 +13,13 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-SUPPLIED = frozenset({"flash_attn", "torchcodec", "decord"})
-# The rest of the patched packages import torch before they do anything that matters.
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+# The table is run by its path, because importing it would switch the layer on.
+_table: "dict[str, Any]" = {}
+_path = os.path.join(_PACKAGE, "standins", "table.py")
+exec(sys.modules["_frozen_importlib_external"].SourceFileLoader("table", _path).get_code("table"), _table)
+SUPPLIED = frozenset(_table["STAND_INS"])
+# The other patched packages import torch, and are patched when their own import ends.
 TRIGGERS = SUPPLIED | {"torch", "torch_npu", "transformers", "datasets", "ray"}
 
 
@@ -24,9 +29,10 @@ class _Trigger:
     ) -> "ModuleSpec | None":
         if name not in TRIGGERS or not self._fire():
             return None
-        # The import under way still holds the old list of finders, which lacks the layer's.
-        found = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-        return next(filter(None, found), None)
+        import importlib.util
+
+        # The import under way still holds the old list of finders, which lacks the layer's, so ask again.
+        return importlib.util.find_spec(name)
 
     def find_distributions(self, context: "Any" = None) -> "list[Any]":
         name = getattr(context, "name", None) or ""
@@ -56,9 +62,8 @@ def _import_layer() -> None:
     if importlib.util.find_spec("npu_compat") is not None:
         importlib.import_module("npu_compat")
     elif importlib.util.find_spec("torch_npu") is not None:
-        # Another environment that can use the cards. Lend it this package alone, not the ones installed beside it.
-        package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        spec = importlib.util.spec_from_file_location("npu_compat", os.path.join(package, "__init__.py"))
+        # This Python is of another environment. It borrows npu_compat alone, not the packages installed beside it.
+        spec = importlib.util.spec_from_file_location("npu_compat", os.path.join(_PACKAGE, "__init__.py"))
         assert spec is not None and spec.loader is not None
         module = sys.modules["npu_compat"] = importlib.util.module_from_spec(spec)
         try:

@@ -1,6 +1,7 @@
 """npu_compat's stand-in for flash-attn, on the NPU's fused operators."""
 
-from npu_compat.standins.flash_attn_import import VERSION, absent_names
+from npu_compat.standins.absent import absent_names
+from npu_compat.standins.table import STAND_INS
 
 from .flash_attn_interface import (
     flash_attn_func,
@@ -21,5 +22,5 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-__version__ = VERSION
+__version__ = STAND_INS["flash_attn"].version
 __getattr__ = absent_names(__name__)

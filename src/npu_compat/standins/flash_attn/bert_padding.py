@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 __getattr__ = absent_names(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 from ._attend import Boundaries, Options, attend_batch, attend_packed, unpacked
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache

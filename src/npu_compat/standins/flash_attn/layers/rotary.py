@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.kernels.rotary import full_width, rotate_half
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 from ..ops.triton.rotary import _rotate_parts, _tables_for, apply_rotary
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 from ..ops.triton.cross_entropy import cross_entropy_loss
 

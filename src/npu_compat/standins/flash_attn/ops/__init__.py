@@ -1,5 +1,5 @@
 """Fused operators of flash-attn."""
 
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 __getattr__ = absent_names(__name__)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 from .._norm import DropoutAddNorm, dropout_add_norm_function, normalised
 

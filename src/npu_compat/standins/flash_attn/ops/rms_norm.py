@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 from .._norm import DropoutAddNorm, Norm, dropout_add_norm_function, normalised
 

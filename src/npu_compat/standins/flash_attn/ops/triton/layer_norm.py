@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_compat.kernels.precision import autocast_dtype, upcast
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 from ..._norm import Norm, normalised, summed
 

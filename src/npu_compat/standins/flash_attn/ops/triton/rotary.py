@@ -8,7 +8,7 @@ from torch import Tensor
 from npu_compat.attention.tracing import never_traced
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.kernels.rotary import rotated
-from npu_compat.standins.flash_attn_import import absent_names
+from npu_compat.standins.absent import absent_names
 
 __getattr__ = absent_names(__name__)
 

@@ -1,0 +1,1 @@
+"""What torchvision needs beyond the torch patches."""

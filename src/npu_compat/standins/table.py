@@ -1,0 +1,39 @@
+"""The packages that the layer supplies. Each row has a folder of its name beside this file.
+
+The catalog, the scan and the doctor read this table. So does the start-up hook of every child process, which is why
+this file imports nothing.
+"""
+
+
+class StandIn:
+    def __init__(self, package: str, version: str, has: str, *, video: bool = False, loads_in: str = "") -> None:
+        self.package = package
+        self.distribution = package.replace("_", "-")
+        """The name for pip, and of the patch."""
+        self.version = version
+        """The release that the stand-in claims to be. Callers choose their route by it."""
+        self.has = has
+        """What is supplied, for the message about a name that is not."""
+        self.video = video
+        """A video stand-in needs PyAV and yields to a real library that works. The others' real library needs CUDA."""
+        self.loads_in = loads_in or package
+        """The module whose import shows whether the real library's native code loads."""
+
+
+_ROWS = (
+    StandIn(
+        "flash_attn",
+        "2.8.3",
+        "the seven attention functions, bert_padding, layers.rotary, the RMS and layer norms, swiglu and the "
+        "cross-entropy loss",
+    ),
+    StandIn(
+        "torchcodec",
+        "0.8.1",
+        "the decoders, samplers and transforms, and the audio encoder",
+        video=True,
+        loads_in="torchcodec.decoders",
+    ),
+    StandIn("decord", "0.6.0", "VideoReader and the bridges", video=True),
+)
+STAND_INS = {row.package: row for row in _ROWS}
