@@ -3,12 +3,11 @@
 import os
 import sys
 
-from npu_compat.core import settings
+from npu_compat.core import packages, settings
 
 # These packages break when told "CUDA", so NPU_COMPAT_NATIVE cannot remove them.
 _ALWAYS_NATIVE = frozenset({"torch", "torch_npu", "torchair", "npu_compat", "npu_compat_emulator"})
-# These packages have an Ascend path of their own.
-_NATIVE_BY_DEFAULT = frozenset({"transformers", "accelerate", "deepspeed", "peft", "diffusers", "ray"})
+_NATIVE_BY_DEFAULT = frozenset(packages.NATIVE_BY_DEFAULT)
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
