@@ -186,3 +186,20 @@ def test_a_card_without_the_layer():
         PYTORCH_NPU_ALLOC_CONF="expandable_segments:True",
     )
     python(source, env=environment)
+
+
+@pytest.mark.parametrize("is_causal", [True, False], ids=["causal", "masked"])
+def test_torch_npus_own_attention_builds_its_mask(is_causal):
+    q, mask = torch.randn(2, 2, 5, 16), torch.ones(5, 5, dtype=torch.bool).triu().T
+    given = None if is_causal else mask.to("npu").expand(2, 1, 5, 5)
+    out = torch.ops.aten.scaled_dot_product_attention(*[q.to("npu")] * 3, given, is_causal=is_causal)
+    torch.testing.assert_close(out.cpu(), F.scaled_dot_product_attention(q, q, q, mask))
+
+
+def test_optimizers_take_the_foreach_path_as_on_a_card():
+    weight = torch.ones(2, device="npu", requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    counters().reset()
+    torch.optim.SGD([weight], lr=0.5).step()
+    assert counters().calls["_foreach_add_"] == 1
+    assert weight.tolist() == [0.5, 0.5]

@@ -22,11 +22,13 @@ _OTHER_NAMES = (
 )  # fmt: skip
 # torch_npu refuses a CANN folder without these.
 _FOLDERS = ("lib64", "opp", "runtime", "compiler")
+# torch_npu 2.10 and older reads CANN's version from this file. Without one, optimizers skip their foreach kernels.
+_INSTALL_INFO = ("ascend_emulated_install.info", "version=8.3.RC1\n")
 
 
 def cann_home(environment: Mapping[str, str]) -> Path:
     """The folder that stands for a CANN installation, built if this is its first use."""
-    digest = hashlib.sha256(repr((_FLAGS, _OTHER_NAMES, os.confstr("CS_GNU_LIBC_VERSION"))).encode())
+    digest = hashlib.sha256(repr((_FLAGS, _OTHER_NAMES, _INSTALL_INFO, os.confstr("CS_GNU_LIBC_VERSION"))).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
     home = cache.folder(environment) / f"cann-{os.uname().machine}-{digest.hexdigest()[:16]}"
@@ -50,6 +52,7 @@ def _compile(home: Path, environment: Mapping[str, str]) -> None:
     compiler = _compiler(environment)
     for name in _FOLDERS:
         (home / name).mkdir()
+    (home / _INSTALL_INFO[0]).write_text(_INSTALL_INFO[1])
     # As one unit, the standard headers are read once.
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cpp")))
     command = [*compiler, *_FLAGS, f"-I{_SOURCES}", "-x", "c++", "-", "-o", str(home / "lib64" / _LIBRARY)]

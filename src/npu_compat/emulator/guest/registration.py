@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import attention, fused, inference_attention, internals, jobs, kernels, randomness
+from . import attention, direct_calls, fused, inference_attention, internals, jobs, kernels, randomness
 from .kernels import Kernel
 
 _CARD, _AUTOGRAD = "PrivateUse1", "AutogradPrivateUse1"
@@ -50,6 +50,7 @@ def install() -> None:
         for names, make in ((_DECOMPOSED, internals.decomposition), (_HOST_AUTOGRAD, kernels.host_autograd_kernel)):
             for name in names:
                 internals.register(f"aten::{name}", _AUTOGRAD, _on_first_call(f"aten::{name}", make))
+    direct_calls.listen()
     jobs.watch_process_groups()
 
 
