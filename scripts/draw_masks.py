@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from npu_compat.attention.pattern import CAUSAL, Band, Pattern, packed_samples, row_ranges
+from npu_compat.attention.key_ranges import Shape, of_pattern
+from npu_compat.attention.pattern import CAUSAL, Band, Pattern, packed_samples
 
 PICTURE = Path(__file__).parents[1] / "docs" / "masks.svg"
 BOUNDS, SPANS = (0, 9, 16), ((2, 6), (11, 14))
@@ -19,10 +20,10 @@ LEGEND = "Two packed samples. Rows are queries and columns are keys; orange rows
 
 
 def panel(title, pattern):
-    side, rows = TOKENS * CELL, row_ranges(pattern, TOKENS)
+    side, rows = TOKENS * CELL, of_pattern(Shape(1, TOKENS, TOKENS), pattern)
     yield f'<text x="{side // 2}" y="-8" text-anchor="middle" font-family="monospace">{title}</text>'
     yield f'<rect width="{side}" height="{side}" fill="{HIDDEN}"/>'
-    for query, (first, end) in enumerate(zip(rows.first, rows.end, strict=True)):
+    for query, (first, end) in enumerate(zip(rows.start, rows.stop, strict=True)):
         colour = IMAGE if any(start <= query < stop for start, stop in pattern.spans) else TEXT
         yield f'<path d="M{first * CELL} {query * CELL}H{end * CELL}v{CELL}H{first * CELL}z" fill="{colour}"/>'
     lines = "".join(f"M{place} 0v{side}M0 {place}h{side}" for place in range(CELL, side, CELL))

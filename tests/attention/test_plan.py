@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from attention_cases import Pack, packs
 from dense_attention import band
 from npu_compat.attention import plan as planning
-from npu_compat.attention.pattern import CAUSAL, Pattern, row_ranges
+from npu_compat.attention.key_ranges import Shape, of_pattern
+from npu_compat.attention.pattern import CAUSAL, Pattern
 from npu_compat.attention.plan import Unplannable, plan
 
 
@@ -31,8 +32,8 @@ def visits(planned, shape):
 def test_launches_cover_the_pattern_exactly_and_within_bounds(pack, window_cuts_spans):
     pack = pack._replace(window_cuts_spans=window_cuts_spans)
     visible = pack.mask()
-    rows, key = row_ranges(pack.pattern(), len(visible)), torch.arange(visible.shape[1])
-    assert torch.equal((key >= torch.tensor(rows.first)[:, None]) & (key < torch.tensor(rows.end)[:, None]), visible)
+    rows, key = of_pattern(Shape(1, *visible.shape), pack.pattern()), torch.arange(visible.shape[1])
+    assert torch.equal((key >= torch.tensor(rows.start)[:, None]) & (key < torch.tensor(rows.stop)[:, None]), visible)
     try:
         planned = plan(pack.pattern())
     except Unplannable:
@@ -51,6 +52,16 @@ def test_hundreds_of_images_in_one_sample_copy_few_keys(sees):
     assert len(planned.launches) == 2
     assert sum(launch.k_ends[-1] for launch in planned.launches) <= 4 * 1500
     assert torch.equal(visits(planned, (1500, 1500)), pack.mask().long())
+
+
+def test_the_worked_example(monkeypatch):
+    def sequences():
+        launches = plan.__wrapped__(Pattern(((0, 10, 0, 10),), CAUSAL, ((3, 7),))).launches
+        return [list(zip(launch.queries, launch.keys, strict=True)) for launch in launches]
+
+    assert sequences() == [[(range(3), range(3)), (range(7, 10), range(10))], [(range(3, 7), range(7))]]
+    monkeypatch.setattr(planning, "KEY_BUDGET", 1)
+    assert sequences() == [[(range(10), range(10))], [(range(5, 2, -1), range(6, 3, -1))]]
 
 
 def test_launches_stay_within_the_operators_limits():

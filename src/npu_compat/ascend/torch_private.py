@@ -94,6 +94,11 @@ def write_count(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor whose version counter a view shares."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def has_storage(tensor: torch.Tensor) -> bool:
     return bool(_C._has_storage(tensor))
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor
 
 from npu_compat.attention import checks, engine, host_copies
@@ -81,9 +82,9 @@ def fused_attention(
     if cu_seqlens is not None:
         return engine.attend_packed(q, k, v, pattern, scoring)[0]
     if mask is not None:
-        return engine.attend_masked(q, k, v, checks.mask(mask, q, k), pattern, scoring)
+        return engine.attend_masked(q, k, v, checks.mask(mask, q, k), pattern, scoring)[0]
     if pattern.spans:
-        return engine.attend_rows(q, k, v, pattern, scoring)
+        return engine.attend_rows(q, k, v, pattern, scoring)[0].transpose(1, 2)
     return engine.attend_batch(q, k, v, layout, band, scoring)[0]
 
 
@@ -91,12 +92,7 @@ def _on_host(name: str, spans: Any) -> Any:
     """A tensor of ranges as nested lists, after one read."""
     if not isinstance(spans, Tensor):
         return spans
-    if not spans.numel():
-        return spans.new_empty(spans.shape, device="cpu").tolist()
-    nested: Sequence[Any] = host_copies.flattened(name, spans)
-    for size in reversed(spans.shape[1:]):
-        nested = [nested[start : start + size] for start in range(0, len(nested), size)]
-    return nested
+    return np.reshape(host_copies.flattened(name, spans) if spans.numel() else (), spans.shape).tolist()
 
 
 def _pairs(name: str, spans: Any) -> tuple[Span, ...]:
@@ -117,7 +113,7 @@ def _spans_of_rows(spans: Any, batch: int, length: int) -> tuple[Span, ...]:
     moved: list[Span] = []
     for number, row in enumerate(rows):
         name, offset = f"spans[{number}]", number * length
-        # Past the cache, which a batch's many rows would flush.
+        # The cache is bypassed, since a batch's many rows would flush it.
         own = checked_spans.__wrapped__(_pairs(name, row), ((0, length, 0, length),), name)
         moved += [(start + offset, end + offset) for start, end in own]
     return tuple(moved)

@@ -16,20 +16,20 @@ from npu_compat.attention.scoring import Result, Scoring
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, band: Band, scoring: Scoring, with_lse: bool) -> Result:
     axis = layout.index("S")
-    blind, queries, unseen, keys = band.trim((0, q.shape[axis], 0, k.shape[axis]))
-    if blind:
-        q = q.narrow(axis, blind, queries - blind)
+    masked_rows, queries, unseen, keys = band.trim((0, q.shape[axis], 0, k.shape[axis]))
+    if masked_rows:
+        q = q.narrow(axis, masked_rows, queries - masked_rows)
     if unseen:
         k, v = (tensor.narrow(axis, unseen, keys - unseen) for tensor in (k, v))
     if q.shape[axis] == 1 and decode.fits(q, k, v, layout, scoring, keys - unseen):
         out, lse = decode.attend(q, k, v, layout, scoring, with_lse)
     else:
-        call = operators.Call(layout, scoring, band.within(queries - blind, keys - unseen))
+        call = operators.Call(layout, scoring, band.within(queries - masked_rows, keys - unseen))
         forward = call.forward(*operators.widened(q, k, v), v)
         out, lse = forward.out, operators.log_sum_exp(forward) if with_lse else None
-    if blind:
-        out = torch.nn.functional.pad(out, (*(0, 0) * (3 - axis), blind, 0))
-        lse = None if lse is None else torch.nn.functional.pad(lse, (blind, 0), value=math.inf)
+    if masked_rows:
+        out = torch.nn.functional.pad(out, (*(0, 0) * (3 - axis), masked_rows, 0))
+        lse = None if lse is None else torch.nn.functional.pad(lse, (masked_rows, 0), value=math.inf)
     return out, lse
 
 
@@ -44,29 +44,32 @@ def backward_into(
 ) -> None:
     """Writes the gradients of BSND inputs, given a softmax that may reach over more keys than theirs."""
     q, k, v = inputs
-    blind, queries, unseen, keys = band.trim((0, q.shape[1], 0, k.shape[1]))
-    q, grad, out, k, v = q[:, blind:], grad[:, blind:], out[:, blind:], k[:, unseen:], v[:, unseen:]
+    masked_rows, queries, unseen, keys = band.trim((0, q.shape[1], 0, k.shape[1]))
+    q, grad, out, k, v = q[:, masked_rows:], grad[:, masked_rows:], out[:, masked_rows:], k[:, unseen:], v[:, unseen:]
     for total in into:
         total.zero_()
     if not q.numel():
         return
-    row_max = lse[:, :, blind:, None].float().repeat(1, 1, 1, STATISTICS_LANES)
+    row_max = lse[:, :, masked_rows:, None].float().repeat(1, 1, 1, STATISTICS_LANES)
     forward = operators.Forward(out, row_max, torch.ones_like(row_max), out.new_empty(0), 0, 0, 0)
-    call = operators.Call("BSND", scoring, band.within(queries - blind, keys - unseen))
+    call = operators.Call("BSND", scoring, band.within(queries - masked_rows, keys - unseen))
     shares = call.backward(*operators.widened(q, k, v), v, grad, forward)
-    for total, first, share in zip(into, (blind, unseen, unseen), shares, strict=True):
+    for total, first, share in zip(into, (masked_rows, unseen, unseen), shares, strict=True):
         total[:, first:] = share[..., : total.shape[-1]]
 
 
-def attend_masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+def attend_masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring, with_lse: bool) -> Result:
     """BNSD inputs under a four-dimensional bool mask."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    # The operator averages the values for a row that sees nothing, so such a row sees all and is zeroed afterwards.
-    is_blind = ~visible.any(-1, keepdim=True)
+    # The operator averages the values for a fully masked row, so such a row sees all and is zeroed afterwards.
+    is_fully_masked = ~visible.any(-1, keepdim=True)
     leading = (batch, heads) if visible.shape[1] > 1 else visible.shape[:2]
-    hidden = (~(visible | is_blind)).expand(*leading, queries, keys).contiguous()
+    hidden = (~(visible | is_fully_masked)).expand(*leading, queries, keys).contiguous()
     if queries == 1 and leading[1] == 1 and decode.fits(q, k, v, "BNSD", scoring, keys):
-        out, _ = decode.attend(q, k, v, "BNSD", scoring, False, hidden=hidden.expand(batch, 1, 1, keys).contiguous())
+        hidden = hidden.expand(batch, 1, 1, keys).contiguous()
+        out, lse = decode.attend(q, k, v, "BNSD", scoring, with_lse, hidden=hidden)
     else:
-        out = operators.Call("BNSD", scoring, FULL, hidden=hidden).forward(*operators.widened(q, k, v), v).out
-    return out.masked_fill(is_blind, 0)
+        forward = operators.Call("BNSD", scoring, FULL, hidden=hidden).forward(*operators.widened(q, k, v), v)
+        out, lse = forward.out, operators.log_sum_exp(forward) if with_lse else None
+    lse = None if lse is None else lse.masked_fill(is_fully_masked[..., 0], math.inf)
+    return out.masked_fill(is_fully_masked, 0), lse

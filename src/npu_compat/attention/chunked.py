@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern, row_ranges
-from npu_compat.attention.rows import to_card
+from npu_compat.attention import key_ranges
+from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
+from npu_compat.attention.rows import RangesOnCard, to_card
 from npu_compat.attention.scoring import Scoring
 from npu_compat.attention.tiles import Tile, tiles
 from npu_compat.kernels.precision import without_autocast
@@ -21,30 +22,23 @@ _Operands = tuple[Tensor | None, ...]  # q, k, v, mask, slopes and sinks
 
 class _Layout(NamedTuple):
     tiles: list[Tile]
-    first: Tensor
-    end: Tensor
-    position: Tensor
+    ranges: RangesOnCard
+    own_key: Tensor
     sample: Tensor
 
 
 @functools.lru_cache(CACHED_PATTERNS)
-def _layout(pattern: Pattern, queries: int, scores_per_pair: int, device: torch.device) -> _Layout:
-    rows = row_ranges(pattern, queries)
-    return _Layout(tiles(pattern, rows, scores_per_pair), *(to_card(column, device) for column in rows))
-
-
-def visible(pattern: Pattern, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
-    """The [B, 1, Sq, Skv] mask of a pattern over the rows of a batch."""
-    layout = _layout(pattern, batch * queries, 1, device)
-    key = torch.arange(batch * keys, dtype=torch.int32, device=device).view(batch, 1, 1, keys)
-    return (key >= layout.first.view(batch, 1, queries, 1)) & (key < layout.end.view(batch, 1, queries, 1))
+def _layout(pattern: Pattern, queries: int, keys: int, scores_per_pair: int, device: torch.device) -> _Layout:
+    ranges = key_ranges.of_pattern(key_ranges.Shape(1, queries, keys), pattern)
+    own_key, sample = (to_card(column, device) for column in key_ranges.places(pattern, queries))
+    return _Layout(tiles(pattern, ranges, scores_per_pair), RangesOnCard(ranges, device), own_key, sample.clamp(min=0))
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Output and log-sum-exp for BNSD inputs. Every row of the batch has the same pattern."""
-    layout = _layout(pattern, q.shape[2], len(q) * q.shape[1], q.device)
+    layout = _layout(pattern, q.shape[2], k.shape[2], len(q) * q.shape[1], q.device)
     slopes = scoring.alibi_slopes
     if slopes is not None:  # To [B or 1, N, Sq or 1, 1].
         per_sample = slopes.dim() == 2 and len(pattern.samples) > 1
@@ -67,7 +61,7 @@ def _parts(operands: _Operands, tile: Tile) -> list[Tensor | None]:
     return parts
 
 
-def _precise(parts: list[Tensor | None], dtype: torch.dtype) -> list[Any]:
+def _upcast(parts: list[Tensor | None], dtype: torch.dtype) -> list[Any]:
     return [part if part is None or part.dtype == torch.bool else part.detach().to(dtype) for part in parts]
 
 
@@ -82,8 +76,8 @@ def _attend_tile(
         scores = (scores / scoring.softcap).tanh() * scoring.softcap
     key = torch.arange(tile.keys.start, tile.keys.stop, dtype=torch.int32, device=q.device)
     if slopes is not None:
-        scores = scores - slopes * (key - layout.position[tile.queries, None]).abs().to(scores.dtype)
-    hidden = (key < layout.first[tile.queries, None]) | (key >= layout.end[tile.queries, None])
+        scores = scores - slopes * (key - layout.own_key[tile.queries, None]).abs().to(scores.dtype)
+    hidden = ~layout.ranges.covers(key, tile.queries)
     if mask is not None and mask.dtype == torch.bool:
         hidden = hidden | ~mask
     elif mask is not None:
@@ -96,13 +90,13 @@ def _attend_tile(
     total = weights.sum(-1, keepdim=True)
     if sinks is not None:
         total = total + (sinks - top).exp()
-    is_blind = total == 0
-    total = total.masked_fill(is_blind, 1)
+    is_fully_masked = total == 0
+    total = total.masked_fill(is_fully_masked, 1)
     if scoring.dropout:
         chance = torch.rand(weights.shape, dtype=torch.float32, device=q.device, generator=generator)
         weights = weights.masked_fill(chance < scoring.dropout, 0) / (1 - scoring.dropout)
     out = (weights.view(batch, groups, -1, len(key)) @ v).view(batch, heads, rows, -1) / total
-    return out, (top + total.detach().log()).masked_fill(is_blind, math.inf)[..., 0]
+    return out, (top + total.detach().log()).masked_fill(is_fully_masked, math.inf)[..., 0]
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -115,13 +109,13 @@ class _Chunked(torch.autograd.Function):
         q, _, v = operands[:3]
         ctx.layout, ctx.scoring, ctx.dtype = layout, scoring, torch.promote_types(q.dtype, torch.float32)
         ctx.random_state = _random_state(q.device) if scoring.dropout else None
-        # In the query's memory order, so that it is contiguous again in the caller's layout.
+        # The output follows the query's memory order, so that it is contiguous again in the caller's layout.
         heads_first = q.stride(1) > q.stride(2)
         shape = (*q.shape[:3], v.shape[-1])
         out = q.new_zeros(shape) if heads_first else q.new_zeros([shape[n] for n in (0, 2, 1, 3)]).transpose(1, 2)
         lse = q.new_full(shape[:3], math.inf, dtype=ctx.dtype)
         for tile in layout.tiles:
-            parts = _precise(_parts(operands, tile), ctx.dtype)
+            parts = _upcast(_parts(operands, tile), ctx.dtype)
             out[:, :, tile.queries], lse[:, :, tile.queries] = _attend_tile(parts, tile, layout, scoring, None)
         ctx.save_for_backward(*operands)
         ctx.mark_non_differentiable(lse)
@@ -138,7 +132,7 @@ class _Chunked(torch.autograd.Function):
             generator = torch.Generator(grad.device)
             generator.set_state(ctx.random_state)
         for tile in ctx.layout.tiles:
-            parts = _precise(_parts(operands, tile), ctx.dtype)
+            parts = _upcast(_parts(operands, tile), ctx.dtype)
             leaves = [parts[n].requires_grad_() for n in wanted]
             with torch.enable_grad(), without_autocast(grad):
                 out, _ = _attend_tile(parts, tile, ctx.layout, ctx.scoring, generator)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from npu_compat.attention.rows import to_card
 from npu_compat.attention.scoring import Result, Scoring, needs_gradient
 from npu_compat.core import routes
 
+# The limits for one query, from op-plugin's manual page torch_npu-npu_fused_infer_attention_score.md.
 _ALIGNMENT = 16
 _MAX_HEAD_SIZE = 512
 _MAX_PAGE_SIZE = 512
@@ -23,7 +25,7 @@ _MAX_BATCH = 65_536
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring, longest: int) -> bool:
-    """For inputs that the training operator would take too."""
+    """Whether the inference operator takes these inputs, given that the training operator would."""
     size, heads = q.shape[-1], layout.index("N")
     return (
         not needs_gradient(q, k, v)
@@ -95,8 +97,8 @@ class PaddedKeys:
 
     @functools.cached_property
     def _rows(self) -> Tensor:
-        first, last = (torch.tensor([[rows[end]] for rows in self._ranges], device="cpu") for end in (0, -1))
-        return to_card(torch.minimum(first + torch.arange(self.longest, device="cpu"), last).flatten(), self._device)
+        first, last = np.array([(rows[0], rows[-1]) for rows in self._ranges]).T[..., None]
+        return to_card(np.minimum(first + np.arange(self.longest), last).ravel(), self._device)
 
     def of(self, keys: Tensor) -> Tensor:
         batch = len(self._ranges)
@@ -119,7 +121,7 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Sc
         return None
     if not (fits(q, k, v, "TND", scoring, padded.longest) and padded.is_cheap(k)):
         return None
-    if k.is_contiguous() != v.is_contiguous():  # Both must be laid out the same way.
+    if k.is_contiguous() != v.is_contiguous():  # `padded.of` must lay both out in the same way.
         k, v = k.contiguous(), v.contiguous()
     out, lse = attend(q[:, None], padded.of(k), padded.of(v), "BSND", scoring, with_lse, lengths=padded.lengths)
     return out[:, 0], None if lse is None else lse[..., 0].T

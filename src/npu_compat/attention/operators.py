@@ -15,36 +15,37 @@ from npu_compat.attention.plan import MAX_TOKENS
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
 
+# The limits are from op-plugin's manual page torch_npu-npu_fusion_attention.md, unless another source is named.
 _MAX_HEADS = 256
 _MAX_HEAD_SIZE = 768
-_MAX_PACKED_TRAINING_HEAD_SIZE = 512
+_MAX_PACKED_TRAINING_HEAD_SIZE = 512  # CANN ops-transformer, flash_attention_score_grad/docs.
 _MAX_BATCH = 2_000_000
 _COMPRESSED_MASK_SIZE = 2048
 _FIRST_CANN_WITH_SINKS = (8, 5)
 _FULL_MASK_MODE, _CAUSAL_MODE, _BAND_MODE = 1, 3, 4
-_PSE_HOLDS_SLOPES = 2
+_PSE_HOLDS_SLOPES = 2  # A pse_type of CANN's aclnnFlashAttentionScoreV2.
 
 
-class Card(NamedTuple):
+class Features(NamedTuple):
     has_fused_operators: bool
     has_sinks: bool
     has_alibi: bool
 
 
 @functools.cache
-def card() -> Card:
+def card() -> Features:
     import torch_npu
 
     cann = getattr(torch_npu.npu.utils, "get_cann_version", str)()
     has_sinks = tuple(map(int, re.findall(r"\d+", cann)[:2])) >= _FIRST_CANN_WITH_SINKS
-    return Card(
+    return Features(
         has_fused_operators(),
         has_sinks and takes("npu_fusion_attention", "sink"),
         takes("npu_fusion_attention_v2", "pse_type"),
     )
 
 
-def obstacle(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring) -> str | None:
+def fallback_reason(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring) -> str | None:
     """What keeps these inputs from the fused operators, if anything."""
     if q.device.type != "npu":
         return "tensors that are not on an NPU"
@@ -77,7 +78,7 @@ def widened(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _compressed_mask(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # A later call may have to save it for backward.
+    with torch.inference_mode(False):  # A later call may have to save the mask for backward.
         size = (_COMPRESSED_MASK_SIZE, _COMPRESSED_MASK_SIZE)
         return torch.ones(size, dtype=torch.bool, device="cpu").triu_(1).to(device)
 
@@ -151,5 +152,5 @@ class Call(NamedTuple):
 
 
 def log_sum_exp(forward: Forward) -> Tensor:
-    """In the operator's own order. It passes no gradient, so it is detached."""
+    """The log-sum-exp, in the operator's own order. It is detached, since the operator would drop its gradient."""
     return forward.row_max.detach()[..., 0] + forward.row_sum.detach()[..., 0].log()

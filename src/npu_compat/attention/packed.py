@@ -13,7 +13,7 @@ from npu_compat.attention import operators
 from npu_compat.attention.merged import MergedAttention
 from npu_compat.attention.pattern import Pattern
 from npu_compat.attention.plan import Launch, Plan
-from npu_compat.attention.rows import PlacedPlan, joined, placed_plan, to_card
+from npu_compat.attention.rows import PlacedPlan, Unpadded, joined, placed_plan, to_card
 from npu_compat.attention.scoring import Result, Scoring
 
 
@@ -22,8 +22,10 @@ def takes_slopes(plan: Plan) -> bool:
     return not plan.merged and all(launch.q_ends == launch.k_ends for launch in plan.launches)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring, with_lse: bool) -> Result:
-    plan = placed_plan(pattern, len(q), q.device)
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring, with_lse: bool, unpadded: Unpadded | None
+) -> Result:
+    plan = placed_plan(pattern, len(q), unpadded, q.device)
     q, k = operators.widened(q, k, v)
     if plan.merged:
         out, lse = MergedAttention.apply(q, k, v, scoring.sinks, plan, scoring._replace(sinks=None))

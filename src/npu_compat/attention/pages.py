@@ -32,7 +32,7 @@ class Pages:
             raise ValueError(f"block_table points outside the {len(cache)} pages of the cache")
 
     def place(self, sample: int, token: int) -> tuple[int, int]:
-        """Its page, and its row there."""
+        """The token's page, and its row in that page."""
         return self._used[sample][token // self._size], token % self._size
 
     def gathered(self, cache: Tensor) -> Tensor:
@@ -49,11 +49,11 @@ class Pages:
         if (
             q.shape[1] == 1
             and min(self._lengths, default=0) > 0
-            and len(self._all_used) <= len(k)  # The operator's own rule, which shared pages can break.
+            and len(self._all_used) <= len(k)  # The operator demands this, which shared pages can break.
             and k.is_contiguous()
             and v.is_contiguous()
             and decode.takes_pages(self._size)
-            and operators.obstacle(q, k, v, "BSND", scoring) is None
+            and operators.fallback_reason(q, k, v, "BSND", scoring) is None
             and decode.fits(q, k, v, "BSND", scoring, max(self._lengths))
         ):
             return decode.attend(q, k, v, "BSND", scoring, with_lse, lengths=self._lengths, block_table=self._table)

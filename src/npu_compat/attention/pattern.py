@@ -14,7 +14,7 @@ CACHED_PATTERNS = 8
 
 Sample = tuple[int, int, int, int]  # Start and end of its queries, then of its keys.
 Span = tuple[int, int]
-PlacedSpan = tuple[int, int, int, int]  # With its sample's first key, and how far each query's own key lies ahead.
+PlacedSpan = tuple[int, int, int, int]  # Start, end, its sample's first key, and key index minus query index.
 
 
 class Band(NamedTuple):
@@ -24,7 +24,7 @@ class Band(NamedTuple):
     right: int = UNBOUNDED
 
     def trim(self, sample: Sample) -> Sample:
-        """Without the first queries that see no key, and the first keys that no query sees."""
+        """The sample without its fully masked first queries, and without the first keys that no query sees."""
         q_start, q_end, k_start, k_end = sample
         if q_start == q_end or k_start == k_end:
             return q_end, q_end, k_end, k_end
@@ -35,7 +35,7 @@ class Band(NamedTuple):
         return q_start, q_end, k_start, k_end
 
     def within(self, queries: int, keys: int) -> Band:
-        """Without an edge that hides nothing in samples up to this size."""
+        """The band without any edge that hides nothing in samples up to this size."""
         return Band(
             UNBOUNDED if self.left >= keys - 1 else self.left, UNBOUNDED if self.right >= queries - 1 else self.right
         )
@@ -68,34 +68,6 @@ class Pattern(NamedTuple):
             last = bisect.bisect_left(starts, sample[1], first)
             yield sample, self.spans[first:last]
             first = last
-
-
-class RowRanges(NamedTuple):
-    """For each query: it sees the keys from `first` up to `end`, stands at key `position`, and is in `sample`."""
-
-    first: list[int]
-    end: list[int]
-    position: list[int]
-    sample: list[int]
-
-
-def row_ranges(pattern: Pattern, queries: int) -> RowRanges:
-    rows = RowRanges(*([0] * queries for _ in RowRanges._fields))
-    left, right = pattern.band
-    for number, ((q_start, q_end, k_start, k_end), spans) in enumerate(pattern.spans_by_sample()):
-        count, shift, own = q_end - q_start, k_end - q_end, slice(q_start, q_end)
-        positions = range(q_start + shift, k_end)
-        rows.position[own], rows.sample[own] = positions, [number] * count
-        rows.first[own] = [k_start] * count if left == UNBOUNDED else [max(k_start, p - left) for p in positions]
-        rows.end[own] = [k_end] * count if right == UNBOUNDED else [min(k_end, p + right + 1) for p in positions]
-        for start, end in spans:
-            firsts = rows.first[start:end]
-            if not pattern.window_cuts_spans:
-                firsts = [min(first, start + shift) for first in firsts]
-            if pattern.span_sees == "itself":
-                firsts = [max(first, start + shift) for first in firsts]
-            rows.first[start:end], rows.end[start:end] = firsts, [end + shift] * (end - start)
-    return rows
 
 
 @functools.lru_cache(CACHED_PATTERNS)

@@ -1,4 +1,20 @@
-"""Turns a pattern into launches that the TND operator accepts. No torch here."""
+"""Turns a pattern into launches that the TND operator accepts. No torch here.
+
+A launch is a list of sequences under one band, and a sequence's last query stands at its last key. The operator knows
+no spans, so a causal sample is cut at each span. Take ten tokens with a span over 3..6 that sees its prefix:
+
+    launch 1, causal:   queries 0..2 with keys 0..2, and queries 7..9 with keys 0..9
+    launch 2, unmasked: queries 3..6 with keys 0..6
+
+Only the pairs that count are visited, but 20 keys are gathered for 10 tokens. With many spans the copies would grow
+quadratically, so beyond KEY_BUDGET the sample stays whole, and launch 2 holds only the pairs that causality hid:
+
+    launch 1, causal:   queries 0..9 with keys 0..9
+    launch 2, causal:   queries 5, 4, 3 with keys 6, 5, 4 (backwards, so that the keys ahead form a causal triangle)
+
+The two parts of each softmax are then merged (`merged.py`). Spans that see only themselves need no merge: their rows
+from launch 2 overwrite those from launch 1.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +27,7 @@ from typing import NamedTuple
 
 from npu_compat.attention.pattern import CACHED_PATTERNS, CAUSAL, UNBOUNDED, Band, Pattern, PlacedSpan
 
+# From op-plugin's manual page torch_npu-npu_fusion_attention.md, which says both 1K and 2K sequences.
 MAX_SEQUENCES = 1024
 MAX_TOKENS = 1_000_000
 # A sample's keys are copied for each piece that it is cut into. All copies stay within this multiple of the keys.

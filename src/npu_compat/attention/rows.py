@@ -2,47 +2,70 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from npu_compat.attention.key_ranges import Array, KeyRanges
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.plan import Launch, plan
 
-STATISTICS_LANES = 8
+STATISTICS_LANES = 8  # The operator repeats each softmax statistic this often (npu_fusion_attention's manual).
 
 
-def to_card(values: Tensor | Sequence[int], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # A later call may have to save it for backward.
-        return torch.as_tensor(values, device="cpu").to(torch.int32, copy=True).to(device)
+def to_card(values: Array | Sequence[int], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # A later call may have to save the tensor for backward.
+        return torch.from_numpy(np.array(values, np.int32)).to(device)
 
 
-def _repeated(values: Sequence[int], lengths: Sequence[int]) -> Tensor:
-    return torch.tensor(values, device="cpu").repeat_interleave(torch.tensor(lengths, device="cpu"))
+class RangesOnCard:
+    def __init__(self, ranges: KeyRanges, device: torch.device) -> None:
+        self._ranges, self._edges = ranges, to_card(np.stack([ranges.start, ranges.stop]), device)
+
+    def covers(self, key: Tensor, queries: slice) -> Tensor:
+        """Whether each of these queries has each key in its range."""
+        start, stop = self._edges[:, queries, None]
+        return (key >= start) & (key < stop)
+
+    def dense(self) -> Tensor:
+        """The mask as [batch, 1, queries, keys] booleans."""
+        (batch, queries, keys), start, stop, key_mask = self._ranges
+        row_start = np.repeat(np.arange(batch) * keys, queries)
+        if ((stop > start) & ((start < row_start) | (stop > row_start + keys))).any():
+            raise ValueError("cu_seq_lens_k lets a sample reach into another row, which this attention cannot follow")
+        first, end = self._edges.view(2, batch, 1, queries, 1)
+        key = torch.arange(batch * keys, dtype=torch.int32, device=first.device)
+        if not key_mask.all():
+            key = to_card(np.where(key_mask, np.arange(batch * keys), -1), first.device)
+        key = key.view(batch, 1, 1, keys)
+        return (key >= first) & (key < end)
 
 
-def numbers(ranges: Sequence[range]) -> Tensor:
-    """The ranges, one after another, on the host."""
-    lengths = list(map(len, ranges))
-    offsets = itertools.accumulate(lengths, initial=0)
-    origins = [rows.start - offset * rows.step for rows, offset in zip(ranges, offsets, strict=False)]
-    steps = _repeated([rows.step for rows in ranges], lengths)
-    return _repeated(origins, lengths) + steps * torch.arange(len(steps), device="cpu")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unpadded:
+    """The rows of q, and of k and v, over which a pattern is counted. The other rows are padding."""
+
+    queries: Array
+    keys: Array
 
 
-def _as_one(ranges: Sequence[range]) -> range | None:
-    is_one = all(a.stop == b.start for a, b in itertools.pairwise(ranges)) and all(rows.step == 1 for rows in ranges)
-    return range(ranges[0].start, ranges[-1].stop) if is_one else None
+def numbers(ranges: Sequence[range], among: Array | None = None) -> Array:
+    """The ranges one after another, or the entries of `among` at those places."""
+    starts, steps, lengths = np.array([(rows.start, rows.step, len(rows)) for rows in ranges]).T
+    origins = starts - (lengths.cumsum() - lengths) * steps
+    places = origins.repeat(lengths) + steps.repeat(lengths) * np.arange(lengths.sum())
+    return places if among is None else among[places]
 
 
 class Rows:
     """Some rows of a packed tensor. They are copied only if they are not side by side."""
 
-    def __init__(self, ranges: Sequence[range], device: torch.device) -> None:
-        self._rows = _as_one(ranges) or to_card(numbers(ranges), device)
+    def __init__(self, rows: Array, device: torch.device) -> None:
+        self._rows = range(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else to_card(rows, device)
 
     def of(self, tensor: Tensor) -> Tensor:
         if isinstance(self._rows, Tensor):
@@ -57,17 +80,18 @@ class Rows:
 
 
 class PlacedLaunch:
-    def __init__(self, launch: Launch, device: torch.device) -> None:
+    def __init__(self, launch: Launch, unpadded: Unpadded | None, device: torch.device) -> None:
         self.launch, self._device = launch, device
-        self.queries = Rows(launch.queries, device)
-        self.keys = self.queries if launch.keys == launch.queries else Rows(launch.keys, device)
+        self.query_numbers = numbers(launch.queries, None if unpadded is None else unpadded.queries)
+        key_numbers = numbers(launch.keys, None if unpadded is None else unpadded.keys)
+        self.queries = Rows(self.query_numbers, device)
+        self.keys = self.queries if np.array_equal(key_numbers, self.query_numbers) else Rows(key_numbers, device)
 
     @functools.cached_property
-    def _start_and_length(self) -> tuple[Tensor, Tensor]:
-        """Of each row's sequence."""
-        lengths = list(map(len, self.launch.queries))
-        starts = [0, *self.launch.q_ends[:-1]]
-        return to_card(_repeated(starts, lengths), self._device), to_card(_repeated(lengths, lengths), self._device)
+    def _start_and_length(self) -> Tensor:
+        """The start and the length of each row's sequence."""
+        lengths = np.diff(self.launch.q_ends, prepend=0)
+        return to_card(np.stack([self.launch.q_ends - lengths, lengths]).repeat(lengths, 1), self._device)
 
     def _statistics_places(self, heads: int) -> Tensor:
         """The operator's statistics have the shape [T, N], but lie sequence after sequence, each as [N, S]."""
@@ -86,23 +110,24 @@ class PlacedLaunch:
 class PlacedPlan:
     """The results of the launches are laid end to end, with one blank row after them."""
 
-    def __init__(self, pattern: Pattern, queries: int, device: torch.device) -> None:
+    def __init__(self, pattern: Pattern, queries: int, unpadded: Unpadded | None, device: torch.device) -> None:
         launches, self.merged = plan(pattern)
-        self.launches = [PlacedLaunch(launch, device) for launch in launches]
-        computed = [rows for launch in launches for rows in launch.queries]
+        self.launches = [PlacedLaunch(launch, unpadded, device) for launch in launches]
+        computed = np.concatenate([placed.query_numbers for placed in self.launches])
         # For each query, its row among the results. A merged plan has several such lists; none means "as they are".
         self.sources: list[Tensor] = []
-        if self.merged or _as_one(computed) != range(queries):
-            self.sources = [to_card(each, device) for each in _sources(numbers(computed), queries, self.merged)]
+        if self.merged or not np.array_equal(computed, np.arange(queries)):
+            self.sources = [to_card(each, device) for each in _sources(computed, queries)[: None if self.merged else 1]]
 
 
-def _sources(computed: Tensor, queries: int, keep_all: bool) -> Sequence[Tensor]:
-    blank = len(computed)
-    rows, results = computed.sort(stable=True)
-    later_results = torch.searchsorted(rows, rows, right=True) - 1 - torch.arange(blank, device="cpu")
-    sources = torch.full((int(later_results.max()) + 1, queries), blank, device="cpu")
+def _sources(computed: Array, queries: int) -> Array:
+    """Row 0 has each query's last result, row 1 the one before, and so on."""
+    blank, results = len(computed), computed.argsort(kind="stable")
+    rows = computed[results]
+    later_results = np.searchsorted(rows, rows, "right") - 1 - np.arange(blank)
+    sources = np.full((later_results.max() + 1, queries), blank)
     sources[later_results, rows] = results
-    return sources.unbind()[: None if keep_all else 1]
+    return sources
 
 
 placed_plan = functools.lru_cache(CACHED_PATTERNS)(PlacedPlan)

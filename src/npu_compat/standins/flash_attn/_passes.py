@@ -62,7 +62,7 @@ def _wrapped_flash_attn_backward(
     options = Options(0.0, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     q, k, v = checks.inputs(q, k, v, "BSND", keep_half=True)
     scoring = options.scoring(q, "BSND", len(q))
-    if obstacle := operators.obstacle(q, k, v, "BSND", scoring) or (alibi_slopes is not None and "ALiBi"):
+    if obstacle := operators.fallback_reason(q, k, v, "BSND", scoring) or (alibi_slopes is not None and "ALiBi"):
         raise NotImplementedError(
             f"flash_attn's separate backward pass is not there for {obstacle}. Use flash_attn_func."
         )

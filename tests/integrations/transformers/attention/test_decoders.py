@@ -79,7 +79,7 @@ def test_boundaries_from_the_flattening_collator(name):
 
 @pytest.mark.parametrize(
     ("boundaries", "message"),
-    [([0, 9, 7, 16], "not decrease"), ([0, 9, 17], "only 16 tokens"), ([9, 16], "starts at 0")],
+    [([0, 9, 7, 16], "not decrease"), ([0, 9, 17], "only 16 tokens"), ([9, 16], "start with 0")],
 )
 def test_bad_boundaries_are_refused_before_any_launch(name, boundaries, message):
     _, fused = causal_twins("Llama", name)

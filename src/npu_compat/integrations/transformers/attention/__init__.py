@@ -1,7 +1,7 @@
 """Attention in transformers, on the fused engine.
 
-A mask, however it is given, becomes the range of keys that each query sees (`mask_rules`, `key_ranges`). `layout`
-looks for one call of the engine that gives exactly those ranges, and `plan` runs it, or a dense mask if there is none.
+A mask function is kept as a `MaskRequest` inside a `LazyMask`, and `mask_rules` reads it as the range of keys that each
+query sees. `packing` adds the samples' boundaries and hands the ranges to the engine as a `PreparedMask`.
 """
 
 FUSED = "npu_fused"

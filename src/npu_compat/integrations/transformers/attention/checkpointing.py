@@ -17,15 +17,14 @@ _KEYWORD = "gradient_checkpointing_func"
 
 
 def install(edits: Edits, model_class: type) -> None:
-    if hasattr(model_class, "_set_gradient_checkpointing"):
-        edits.wrap(model_class, "_set_gradient_checkpointing", _wrapping_the_function)
+    edits.wrap(model_class, "_set_gradient_checkpointing", _wrapping_the_function)
 
 
 def _wrapping_the_function(original: Callable[..., None]) -> Callable[..., None]:
     def set_checkpointing(self: Any, *args: Any, **kwargs: Any) -> None:
         given = kwargs.get(_KEYWORD)
         if isinstance(given, functools.partial) and self.config._attn_implementation in (FUSED, FLASH):
-            # Still a partial, since trainers look for use_reentrant in its keywords.
+            # The wrapper is a partial too, since trainers look for use_reentrant in its keywords.
             kwargs[_KEYWORD] = functools.partial(_around_masks, given.func, *given.args, **given.keywords)
         original(self, *args, **kwargs)
 

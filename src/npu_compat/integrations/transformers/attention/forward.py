@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from npu_compat.attention import checks, fused_attention
+from npu_compat.attention import checks, dense_masks, engine
+from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL, Band
+from npu_compat.attention.prepared import PreparedMask, attend_band
 from npu_compat.core import routes
-from npu_compat.integrations.transformers.attention import given_masks, layout, planning
-from npu_compat.integrations.transformers.attention.key_ranges import Shape
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
-from npu_compat.integrations.transformers.attention.plan import Plan, run_rows
+from npu_compat.integrations.transformers.attention.packing import Packing, for_padding, for_request
 from npu_compat.kernels.precision import autocast_dtype
 
 Tensor = torch.Tensor
@@ -48,62 +48,75 @@ def attend(layer: object, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
     """`arguments` are named as in transformers' `_flash_attention_forward`. `layer` is the caller, if it is known."""
     if q.shape[0] == 1 and k.shape[0] > 1:  # Learned queries, shared by the batch.
         q = q.expand(k.shape[0], -1, -1, -1)
-    options: dict[str, Any] = {
-        "scale": arguments.get("softmax_scale"),
-        "dropout": arguments.get("dropout") or 0.0,
-        "softcap": arguments.get("softcap") or None,
-        "sinks": arguments.get("s_aux"),
-    }
+    q, k, v = checks.inputs(q, k, v, "BNSD")
+    options = {name: arguments.get(name) for name in ("dropout", "softcap")}
+    scoring = checks.scoring(
+        q, "BNSD", len(q), scale=arguments.get("softmax_scale"), sinks=arguments.get("s_aux"), **options
+    )
     if arguments.get("deterministic") and q.requires_grad and not torch.are_deterministic_algorithms_enabled():
         routes.fallback(
             "changed",
             "deterministic attention",
             "on the NPU, a model's request for deterministic attention needs torch.use_deterministic_algorithms(True).",
         )
-    pattern = _resolve(layer, Shape(q.shape[0], q.shape[2], k.shape[2]), mask, arguments)
+    resolved = _resolve(layer, Shape(q.shape[0], q.shape[2], k.shape[2]), mask, arguments)
     bias, token_sinks = arguments.get("position_bias"), arguments.get("sinks")
     if bias is not None or token_sinks is not None:
-        pattern = given_masks.with_bias(
-            pattern.visible(q.device) if isinstance(pattern, Plan) else pattern, bias, q.dtype
-        )
+        dense = resolved.visible(q.device) if isinstance(resolved, PreparedMask) else resolved
+        bias = q.new_zeros(()) if bias is None else bias
+        resolved = engine.masked_by(bias, dense) if dense.dtype == torch.bool else dense + bias
     if token_sinks is not None:  # One more key, of zeros, whose score is the sink.
         k, v = (torch.nn.functional.pad(states, (0, 0, 0, 1)) for states in (k, v))
-        pattern = torch.cat([pattern.expand(*q.shape[:3], -1), token_sinks.to(pattern.dtype)], -1)
-    if isinstance(pattern, Plan):
-        out = pattern.run(q, k, v, **options)
-    elif isinstance(pattern, Band):
-        out = run_rows(layout.Rows(pattern), q, k, v, **options)
+        resolved = torch.cat([resolved.expand(*q.shape[:3], -1), token_sinks.to(resolved.dtype)], -1)
+    if isinstance(resolved, PreparedMask):
+        out = resolved.attend(q, k, v, scoring)[0]
+    elif isinstance(resolved, Band):
+        out = attend_band(q, k, v, resolved, scoring)[0]
     else:
-        out = fused_attention(q, k, v, mask=pattern, **options).transpose(1, 2)
+        out = engine.attend_masked(q, k, v, checks.mask(resolved, q, k), None, scoring)[0].transpose(1, 2)
     return _switch_heads_off(out, arguments.get("head_mask")).contiguous()
 
 
 def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[str, Any]) -> Any:
-    """A plan, a 4-D mask, or for plain attention just its band."""
+    """A prepared mask, a 4-D mask, or for plain attention just its band."""
     if mask is not None and not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
-    if isinstance(mask, LazyMask) and not (mask.is_unchanged and mask.pattern.shape == shape):
+    if isinstance(mask, LazyMask) and not (mask.is_unchanged and mask.request.shape == shape):
         mask = mask.dense()
     if mask is not None and mask.ndim > 2 and not isinstance(mask, LazyMask):
-        mask = given_masks.whole(mask, shape.keys, layer)
+        mask = _given_mask(mask, shape, layer)
         if arguments.get("cu_seq_lens_q") is None or shape.batch > 1:
             return mask
         # Older models build a causal mask themselves, and know nothing of the samples in a flattened batch.
-        samples = planning.for_padding(shape, None, FULL, planning.Packing.of(shape, arguments), layer)
-        return given_masks.within(mask, samples.visible(mask.device))
+        samples = for_padding(shape, None, FULL, Packing.of(shape, arguments), layer)
+        return engine.masked_by(mask, samples.visible(mask.device))
     for name in ("indices", "block_indices"):
         if arguments.get(name) is not None:
             raise NotImplementedError(
                 f'this model picks its keys through `{name}`, which fused attention cannot follow. Use "sdpa" or '
                 '"eager" as attn_implementation.'
             )
-    band, packing = _band(arguments), planning.Packing.of(shape, arguments)
+    band, packing = _band(arguments), Packing.of(shape, arguments)
     if isinstance(mask, LazyMask):
-        return planning.for_pattern(mask.pattern, band, packing, layer)
+        return for_request(mask.request, band, packing, layer)
     needs_a_mask = arguments.get("position_bias") is not None or arguments.get("sinks") is not None
     if mask is None and not packing.is_given and not needs_a_mask:
         return band
-    return planning.for_padding(shape, mask, band, packing, layer)
+    return for_padding(shape, mask, band, packing, layer)
+
+
+def _given_mask(mask: Tensor, shape: Shape, layer: object) -> Tensor:
+    """A dense mask is the whole pattern, as in eager attention, which also cuts it to the keys."""
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise ValueError(
+            f"a {mask.ndim}-D attention_mask must be bool (True where visible) or additive floats, not {mask.dtype}"
+        )
+    mask = mask[(None,) * (4 - mask.ndim)][..., : shape.keys]
+    fits = mask.ndim == 4 and all(n in (1, size) for n, size in zip(mask[:, 0].shape, shape, strict=True))
+    if fits and mask.is_floating_point() and not mask.requires_grad:
+        visible = dense_masks.recognise(mask, shape, layer).visible
+        mask = mask if visible is None else visible
+    return mask
 
 
 def _band(arguments: dict[str, Any]) -> Band:

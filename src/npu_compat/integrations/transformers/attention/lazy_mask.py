@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from npu_compat.ascend import torch_private
-from npu_compat.integrations.transformers.attention.pattern import Pattern
+from npu_compat.integrations.transformers.attention.mask_request import MaskRequest
 
 _ABOUT_THE_TENSOR = frozenset(
     {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "nelement", "element_size"}
@@ -18,33 +18,33 @@ _ABOUT_THE_TENSOR = frozenset(
 
 
 class LazyMask(torch.Tensor):
-    """To our attention it is a `Pattern`. To any other code it is eager attention's additive mask, built on first use.
+    """Our attention takes its `MaskRequest`. Any other code sees eager attention's additive mask, built on first use.
 
     Being a 4-D tensor, it passes through models and `generate` as a mask that is already prepared.
     """
 
-    pattern: Pattern
+    request: MaskRequest
     _dense: torch.Tensor | None
 
     @staticmethod
-    def of(pattern: Pattern, like: torch.Tensor | None = None) -> LazyMask:
-        dtype, device = (pattern.dtype, pattern.device) if like is None else (like.dtype, like.device)
-        batch, queries, keys = pattern.shape
-        # NaN, so that code which gets round this class cannot pass for right.
+    def of(request: MaskRequest, like: torch.Tensor | None = None) -> LazyMask:
+        dtype, device = (request.dtype, request.device) if like is None else (like.dtype, like.device)
+        batch, queries, keys = request.shape
+        # The placeholder is NaN, so code that bypasses this class fails visibly.
         placeholder = torch.full((1,), torch.nan, dtype=dtype, device=device).expand(batch, 1, queries, keys)
         mask = torch_private.as_subclass(LazyMask, placeholder)
-        mask.pattern, mask._dense = pattern, None
+        mask.request, mask._dense = request, None
         return mask
 
     @property
     def is_unchanged(self) -> bool:
-        """Whether the pattern still says what the mask holds, which a model may edit in place."""
+        """Whether the request still says what the mask holds, which a model may edit in place."""
         return self._dense is None or torch_private.write_count(self._dense) == self._writes_when_built
 
     def dense(self) -> torch.Tensor:
         if self._dense is None:
-            with torch.inference_mode(False):  # Only then are edits counted.
-                hidden = ~self.pattern.visible().to(self.device)
+            with torch.inference_mode(False):  # An inference tensor would count no edits.
+                hidden = ~self.request.visible().to(self.device)
                 zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
                 self._dense = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
             self._writes_when_built = torch_private.write_count(self._dense)
@@ -64,7 +64,7 @@ class LazyMask(torch.Tensor):
         if there is here:
             return self
         if self.is_unchanged and there.is_floating_point() and there.device.type == here.device.type:
-            return LazyMask.of(self.pattern, there)
+            return LazyMask.of(self.request, there)
         return self.dense().to(*args, **kwargs)
 
     @classmethod

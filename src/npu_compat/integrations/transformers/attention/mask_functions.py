@@ -7,43 +7,43 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_compat.integrations.transformers.attention import mask_rules, snapshots
+from npu_compat.attention import host_copies
+from npu_compat.integrations.transformers.attention import mask_rules
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
-from npu_compat.integrations.transformers.attention.pattern import Pattern
+from npu_compat.integrations.transformers.attention.mask_request import MaskRequest
 
 
 @torch.compiler.disable
 def fused_mask(**arguments: Any) -> torch.Tensor | None:
-    snapshots.new_pass()
-    pattern = Pattern(arguments)
-    hides_nothing = pattern.padding is None and pattern.rules() == {mask_rules.everything}
-    return None if hides_nothing and arguments.get("allow_is_bidirectional_skip") else LazyMask.of(pattern)
+    host_copies.new_pass()
+    request = MaskRequest(arguments)
+    hides_nothing = request.padding is None and request.rules() == {mask_rules.everything}
+    return None if hides_nothing and arguments.get("allow_is_bidirectional_skip") else LazyMask.of(request)
 
 
 @torch.compiler.disable
 def flash_mask(**arguments: Any) -> torch.Tensor | None:
     """None or the 2-D padding mask, which code written for flash-attn expects, unless that would lose something."""
-    snapshots.new_pass()
+    host_copies.new_pass()
     padding, key_offset = arguments.get("attention_mask"), int(arguments.get("kv_offset", 0))
     if padding is not None and key_offset and padding.shape[-1] == arguments["kv_length"]:
         # With a static cache, generate hands the model our last answer, which is cut to the window already.
         arguments["attention_mask"] = torch.nn.functional.pad(padding, (key_offset, 0))
-    pattern = Pattern(arguments)
-    rules, (batch, queries, keys) = pattern.rules(), pattern.shape
+    request = MaskRequest(arguments)
+    rules, (batch, queries, keys) = request.rules(), request.shape
     if not rules <= mask_rules.FLASH_RULES:
-        return LazyMask.of(pattern)
+        return LazyMask.of(request)
     # flash-attn's callers find the samples of one packed row from position_ids, but not those of several rows.
     may_pack_rows = batch > 1 and mask_rules.same_sample in rules
     ignores_places = rules == {mask_rules.everything}
     if padding is None and not may_pack_rows and (ignores_places or (queries == keys and not key_offset)):
         return None
-    pattern.read()
-    ends_with_queries = ignores_places or (pattern.own_keys() == np.arange(keys - queries, keys)).all()
-    if not ends_with_queries or (may_pack_rows and pattern.is_packed()):
-        return LazyMask.of(pattern)
-    live = pattern.live()[:, key_offset:]
-    if pattern.padding is None or live.all():
+    request.read()
+    ends_with_queries = ignores_places or (request.own_keys() == np.arange(keys - queries, keys)).all()
+    if not ends_with_queries or (may_pack_rows and request.is_packed()):
+        return LazyMask.of(request)
+    key_mask = request.key_mask()[:, key_offset:]
+    if request.padding is None or key_mask.all():
         return None
-    kept = pattern.padding[:, key_offset : key_offset + keys]
-    snapshots.Snapshot(kept, live[:, : kept.shape[1]], is_ours=True)
-    return kept
+    kept = request.padding[:, key_offset : key_offset + keys]
+    return host_copies.with_known_values(kept, key_mask[:, : kept.shape[1]])

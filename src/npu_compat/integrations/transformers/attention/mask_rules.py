@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from npu_compat.integrations.transformers.attention.snapshots import Array
+from npu_compat.attention.key_ranges import Array
 
 Range = tuple[Any, Any]
 
@@ -29,7 +29,7 @@ class View(NamedTuple):
     query: Array
     start: Array
     stop: Array
-    live: Array | None
+    key_mask: Array | None
     host: Mapping[int, Array]  # The closures' tensors, by id.
 
 
@@ -80,12 +80,12 @@ def _chunk(view: View, chunk_size: int, left_padding: Array | None = None) -> Ra
 def _block(view: View, block_sequence_ids: Array, wanted: Array | None = None) -> Range:
     """The keys whose id is the query's, or else `wanted`. A negative id belongs to no block."""
     ids = np.broadcast_to(np.maximum(block_sequence_ids, -1), (len(view.query), block_sequence_ids.shape[1]))
-    live = np.ones(ids.shape, bool) if view.live is None else view.live
-    if max(live.shape[1], view.query.max() + 1) > ids.shape[1] or view.query.min() < 0:
+    key_mask = np.ones(ids.shape, bool) if view.key_mask is None else view.key_mask
+    if max(key_mask.shape[1], view.query.max() + 1) > ids.shape[1] or view.query.min() < 0:
         raise NotARange
     wanted = np.take_along_axis(ids, view.query, 1) if wanted is None else wanted
     stride = max(ids.max(), wanted.max()) + 2
-    rows, keys = np.nonzero(live)
+    rows, keys = np.nonzero(key_mask)
     labels = rows * stride + ids[rows, keys] + 1
     firsts = np.flatnonzero(np.diff(labels, prepend=-1))
     lasts = np.append(firsts[1:], len(labels)) - 1
@@ -130,9 +130,9 @@ def _any_of(view: View, *parts: Node) -> Range:
     for other_start, other_stop in (part.evaluate(view) for part in parts):
         mine, theirs = stop > start, other_stop > other_start
         gap = np.minimum(stop, other_stop), np.maximum(start, other_start)
-        if view.live is not None:
-            live_before = np.pad(view.live.cumsum(1), ((0, 0), (1, 0)))
-            gap = np.take_along_axis(live_before, gap[0], 1), np.take_along_axis(live_before, gap[1], 1)
+        if view.key_mask is not None:
+            tokens_before = np.pad(view.key_mask.cumsum(1), ((0, 0), (1, 0)))
+            gap = np.take_along_axis(tokens_before, gap[0], 1), np.take_along_axis(tokens_before, gap[1], 1)
         if (mine & theirs & (gap[1] > gap[0])).any():
             raise NotARange
         start = np.where(mine & theirs, np.minimum(start, other_start), np.where(mine, start, other_start))
@@ -144,7 +144,7 @@ def _at_positions(view: View, inner: Node, position_ids: Array) -> Range:
     """`inner`, asked about positions. Within a run of consecutive positions, that is a shift."""
     run = np.cumsum(np.diff(position_ids, prepend=position_ids[:, :1]) != 1, 1)
     run_start, run_stop = _block(view, run)
-    has_padding = view.live is not None and not view.live.all()
+    has_padding = view.key_mask is not None and not view.key_mask.all()
     if has_padding or (view.start < run_start).any() or (view.stop > run_stop).any():
         raise NotARange
     shift = view.query - np.take_along_axis(position_ids, view.query, 1)
@@ -152,7 +152,7 @@ def _at_positions(view: View, inner: Node, position_ids: Array) -> Range:
     return start + shift, stop + shift
 
 
-# By the name of the function that makes the closure.
+# The keys are the names of the functions that make the closures, in masking_utils.py and in models' files.
 _RULES: dict[str, Callable[..., Range]] = {
     "and_masks": _all_of,
     "or_masks": _any_of,
@@ -201,7 +201,7 @@ def _node(function: FunctionType, rule: Callable[..., Range]) -> Node | None:
 
 
 @functools.cache
-def _samples() -> dict[str, Any]:
+def _probe_values() -> dict[str, Any]:
     from transformers.masking_utils import causal_mask_function, sliding_window_overlay
 
     blocks = torch.tensor([[-1, 0, 0, 0, -1, -1, 1, 1, -1], [0, 0, -1, 1, 1, 1, 1, -1, 2]], device="cpu")
@@ -224,7 +224,7 @@ def _agrees(function: FunctionType, rule: Callable[..., Range]) -> bool:
     """Whether `rule` gives the mask that the code of `function` gives, when both close over the same samples."""
     code, index = function.__code__, torch.arange(9, device="cpu")
     try:
-        cells = tuple(CellType(_samples()[name]) for name in code.co_freevars)
+        cells = tuple(CellType(_probe_values()[name]) for name in code.co_freevars)
         twin = FunctionType(code, function.__globals__, closure=cells)
         expected = twin(index[:2, None, None], index[0], index[None, :, None], index[None, None, :]).cpu().numpy()
         if (node := _node(twin, rule)) is None:

@@ -15,10 +15,9 @@ from npu_compat.integrations.transformers.attention import FLASH, FUSED
 
 
 def install(edits: Edits, model_class: type) -> None:
-    # Version 4.57 asks only the second about the parts of a model that is switched after loading.
-    if hasattr(model_class, "get_correct_attn_implementation"):
-        for name in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
-            edits.wrap(model_class, name, _choosing)
+    # Version 4.57 calls only the second method for the parts of a model that is switched after loading.
+    for name in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
+        edits.wrap(model_class, name, _choosing)
 
 
 def _choosing(check: Callable[..., str]) -> Callable[..., str]:

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_compat.integrations.transformers.attention import key_ranges, mask_rules, snapshots
-from npu_compat.integrations.transformers.attention.snapshots import Array, Snapshot
+from npu_compat.attention import host_copies, key_ranges
+from npu_compat.attention.host_copies import HostCopy
+from npu_compat.attention.key_ranges import Array
+from npu_compat.attention.prepared import PreparedMask
+from npu_compat.integrations.transformers.attention import mask_rules
 
-# Those of a pass are all made before its first layer runs, and so can share one read.
-_unread: weakref.WeakValueDictionary[int, Pattern] = weakref.WeakValueDictionary()
+# A model builds all its masks before the first layer, so one device-to-host copy can serve them all.
+_unread: weakref.WeakValueDictionary[int, MaskRequest] = weakref.WeakValueDictionary()
 
 
-class Pattern:
+class MaskRequest:
     """Takes the keywords of a mask function, in the form of transformers 4 (`cache_position`) or 5 (`q_offset`)."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
@@ -37,24 +40,24 @@ class Pattern:
             length, self.device = len(self._place), self._place.device
         self.shape = key_ranges.Shape(int(arguments["batch_size"]), int(length), int(arguments["kv_length"]))
         self.dtype: torch.dtype = arguments.get("dtype", torch.float32)
-        self.plans: dict[Any, Any] = {}
+        self.prepared: dict[tuple[HostCopy | None, ...], PreparedMask] = {}
         self._host: dict[int, Array] | None = None
         _unread[id(self)] = self
 
     def rules(self) -> set[Any]:
         return {node.rule for node in self.tree.walk()} if self.tree else {None}
 
-    def read(self, also: Sequence[torch.Tensor | None] = (), layer: object = None) -> list[Snapshot | None]:
-        """Brings the pattern's tensors to the host, if they are not there yet, and snapshots of `also` with them."""
+    def read(self, also: Sequence[torch.Tensor | None] = (), layer: object = None) -> list[HostCopy | None]:
+        """Brings the request's tensors to the host, if they are not there yet, and copies of `also` with them."""
         others = (reference() for reference in _unread.valuerefs()) if self._host is None else ()
-        due = [pattern for pattern in others if pattern is not None and pattern.device == self.device]
-        tensors = [tensor for pattern in due for tensor in pattern._tensors()]
-        taken, values = snapshots.take(also, layer, along=tensors)
-        host = dict(zip(map(id, tensors), values, strict=True))
-        for pattern in due:
-            pattern._host = host
-            _unread.pop(id(pattern), None)
-        return taken
+        due = [request for request in others if request is not None and request.device == self.device]
+        tensors = [tensor for request in due for tensor in request._tensors()]
+        copies = host_copies.read([*tensors, *also], layer)
+        host = {id(tensor): copy.values for tensor, copy in zip(tensors, copies, strict=False) if copy}
+        for request in due:
+            request._host = host
+            _unread.pop(id(request), None)
+        return copies[len(tensors) :]
 
     def _tensors(self) -> list[torch.Tensor]:
         own = [tensor for tensor in (self.padding, self._place) if isinstance(tensor, torch.Tensor)]
@@ -69,13 +72,13 @@ class Pattern:
         place = self._values(self._place)
         return (place + np.arange(self.shape.queries) if self._has_offset else place) - self.key_offset
 
-    def live(self) -> Array:
+    def key_mask(self) -> Array:
         """The keys that are not padding, from the first token on, whether or not the cache still holds them."""
-        live = np.ones((self.shape.batch, self.key_offset + self.shape.keys), bool)
+        key_mask = np.ones((self.shape.batch, self.key_offset + self.shape.keys), bool)
         if self.padding is not None:
-            given = self._values(self.padding)[: len(live), : live.shape[1]]
-            live[:, : given.shape[1]], live[:, given.shape[1] :] = given != 0, False
-        return live
+            given = self._values(self.padding)[: len(key_mask), : key_mask.shape[1]]
+            key_mask[:, : given.shape[1]], key_mask[:, given.shape[1] :] = given != 0, False
+        return key_mask
 
     def is_packed(self) -> bool:
         nodes = self.tree.walk() if self.tree else ()
@@ -83,17 +86,17 @@ class Pattern:
         return any(np.diff(self._values(tensor)).any() for tensor in ids)
 
     def ranges(self) -> key_ranges.KeyRanges | None:
-        """None if the pattern is unknown, or if a query's keys are not one range."""
+        """None if the mask function is unknown, or if a query's keys are not one range."""
         if self.tree is None or self._host is None:
             return None
-        own_keys, live, offset = self.own_keys(), self.live(), self.key_offset
+        own_keys, key_mask, offset = self.own_keys(), self.key_mask(), self.key_offset
         query = np.broadcast_to(own_keys + offset, self.shape[:2])
-        first, end = np.full(query.shape, offset), np.full(query.shape, live.shape[1])
+        first, end = np.full(query.shape, offset), np.full(query.shape, key_mask.shape[1])
         try:
-            start, stop = self.tree.evaluate(mask_rules.View(query, first, end, live, self._host))
+            start, stop = self.tree.evaluate(mask_rules.View(query, first, end, key_mask, self._host))
         except mask_rules.NotARange:
             return None
-        return key_ranges.of_rows(self.shape, start - offset, stop - offset, live[:, offset:], own_keys)
+        return key_ranges.of_rows(self.shape, start - offset, stop - offset, key_mask[:, offset:], own_keys)
 
     def visible(self) -> torch.Tensor:
         """[batch, 1, queries, keys] booleans, built by transformers itself."""

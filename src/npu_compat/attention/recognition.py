@@ -6,31 +6,30 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npu_compat.attention.key_ranges import Array, KeyRanges
 from npu_compat.attention.pattern import UNBOUNDED, Band, Pattern, Span
-from npu_compat.integrations.transformers.attention.key_ranges import KeyRanges
-from npu_compat.integrations.transformers.attention.snapshots import Array
+from npu_compat.attention.rows import Unpadded
 
 
-class Rows(NamedTuple):
+class EvenRows(NamedTuple):
     """Each row of the batch is one sample, over the same slice of keys."""
 
     band: Band
-    keys: slice = slice(None)
+    keys: slice
 
 
-class Packed(NamedTuple):
-    """A pattern over the tokens that take part, laid end to end. They are listed, unless all do."""
+class PackedRows(NamedTuple):
+    """A pattern over the tokens that take part, laid end to end."""
 
     pattern: Pattern
-    queries: Array | None
-    keys: Array | None
+    unpadded: Unpadded | None  # None if every token takes part.
 
 
-def find(ranges: KeyRanges) -> Rows | Packed | None:
+def find(ranges: KeyRanges) -> EvenRows | PackedRows | None:
     batch, query_length, key_length = ranges.shape
-    # From here on, padding is gone: only live keys are counted, and only queries that see one.
-    live_before = np.concatenate([[0], np.cumsum(ranges.live)])
-    start, stop = live_before[ranges.start], live_before[ranges.stop]
+    # From here on, padding is gone: only the other keys are counted, and only queries that see one.
+    tokens_before = np.concatenate([[0], np.cumsum(ranges.key_mask)])
+    start, stop = tokens_before[ranges.start], tokens_before[ranges.stop]
     queries = np.flatnonzero(stop > start)
     if not len(queries):
         return None
@@ -52,19 +51,19 @@ def find(ranges: KeyRanges) -> Rows | Packed | None:
         return None
 
     key_bounds = np.concatenate([[0], np.cumsum(key_counts)])
-    keys = np.flatnonzero(ranges.live)[np.arange(key_bounds[-1]) + np.repeat(first_key - key_bounds[:-1], key_counts)]
+    keys = np.flatnonzero(ranges.key_mask)[
+        np.arange(key_bounds[-1]) + np.repeat(first_key - key_bounds[:-1], key_counts)
+    ]
     is_even = len(query_counts) == batch and (query_counts == query_length).all() and not np.ptp(key_counts)
     if is_even and not pattern.spans:
         begin, end = int(keys[0]), int(keys[0] + key_counts[0])
         in_row = keys.reshape(batch, -1) - np.arange(batch)[:, None] * key_length
         if end <= key_length and (in_row == np.arange(begin, end)).all():
-            return Rows(pattern.band, slice(begin, end))
+            return EvenRows(pattern.band, slice(begin, end))
     q_bounds, k_bounds = query_bounds.tolist(), key_bounds.tolist()
-    return Packed(
-        pattern._replace(samples=tuple(zip(q_bounds, q_bounds[1:], k_bounds, k_bounds[1:], strict=False))),
-        None if len(queries) == batch * query_length else queries,
-        None if len(keys) == batch * key_length else keys,
-    )
+    samples = tuple(zip(q_bounds, q_bounds[1:], k_bounds, k_bounds[1:], strict=False))
+    is_whole = len(queries) == batch * query_length and len(keys) == batch * key_length
+    return PackedRows(pattern._replace(samples=samples), None if is_whole else Unpadded(queries, keys))
 
 
 def _explain(behind: Array, ahead: Array, room_behind: Array, room_ahead: Array) -> Pattern | None:
