@@ -87,6 +87,13 @@ def operators_without_an_npu_kernel() -> list[str]:
     ]
 
 
+def operators_with_a_kernel(namespace: str, key: str) -> list[Any]:
+    """The operators of a library that have a kernel registered for this very dispatch key."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    ours = {name.partition("::")[2].partition(".")[0] for name in names if name.startswith(f"{namespace}::")}
+    return [form for name in sorted(ours) for form in overloads(namespace, name) if form.name() in names]
+
+
 def arguments_of(operator: str) -> list[Any]:
     """The schema's arguments of ``namespace::name`` or ``namespace::name.overload``."""
     name, _, overload = operator.partition(".")

@@ -52,6 +52,30 @@ PATCHES: tuple[Patch, ...] = (
         'A diffusers pipeline takes `device_map="cuda"`.',
     ),
     Patch(
+        "bitsandbytes-paged",
+        "bitsandbytes",
+        "integrations.bitsandbytes:run_unpaged",
+        "bitsandbytes' paged optimizers run unpaged, with a notice.",
+    ),
+    Patch(
+        "bitsandbytes-8bit-update",
+        "bitsandbytes",
+        "integrations.bitsandbytes:update_8bit_state_on_the_card",
+        "bitsandbytes' 8-bit optimizers update their state on the card.",
+    ),
+    Patch(
+        "torchvision-operators",
+        "torchvision",
+        "integrations.torchvision.operators:register",
+        "`nms`, `roi_align` and torchvision's other operators work in half precision and under autocast.",
+    ),
+    Patch(
+        "torchvision-jpeg",
+        "torchvision",
+        "integrations.torchvision.jpeg:register",
+        '`decode_jpeg(device="cuda")` returns images on the card, and `encode_jpeg` takes them.',
+    ),
+    Patch(
         "ray-resources",
         "ray",
         "integrations.ray.resources:translate",
