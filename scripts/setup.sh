@@ -45,10 +45,11 @@ install() {
   said=$("$python" -m pip install "${options[@]}" "$@" 2>&1) || die "pip could not install $*:"$'\n'"$said"
 }
 
-# Real video libraries for the tests to compare with. On the path, they would displace the stand-ins.
+# Some libraries stay off the path, where they would displace a stand-in or change what other tests exercise.
+# A folder's last name is that of its requirements file.
 install_apart() {
-  rm -rf "$environment/real-video/$1"
-  install --no-deps --target "$environment/real-video/$1" --requirement "$repository/requirements/$1.txt"
+  rm -rf "${environment:?}/$1"
+  install --no-deps --target "$environment/$1" --requirement "$repository/requirements/${1##*/}.txt"
 }
 
 stamp=$environment/.npu-compat-$wanted
@@ -69,8 +70,9 @@ echo "Installing requirements/$wanted.txt"
 install --requirement "$repository/requirements/$wanted.txt"
 [[ $wanted == example ]] || install --no-deps --requirement "$repository/requirements/no-deps.txt"
 if [[ $wanted == test && $(uname -m) == x86_64 ]]; then
-  install_apart decoders
+  install_apart real-video/decoders
 elif [[ $stack == 2.10 ]]; then
-  install_apart lerobot
+  install_apart real-video/lerobot
+  install_apart popular
 fi
 echo "$inputs" >"$stamp"

@@ -27,6 +27,14 @@ def apply(edits: Edits) -> None:
     # safe_open is a Rust class that cannot be subclassed, so a metaclass keeps isinstance() working.
     # load_file and load_model call safe_open, so they need no patch of their own.
     edits.set(package, "safe_open", Opener("safe_open", (), {"__module__": "safetensors", "__doc__": real.__doc__}))
+    edits.on_undo(lambda: _restore_in_submodules(real))
+
+
+def _restore_in_submodules(safe_open: Any) -> None:
+    """A submodule that was imported under the layer, such as safetensors.torch, took our safe_open by name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("safetensors.") and "safe_open" in vars(module):
+            vars(module)["safe_open"] = safe_open
 
 
 def _announce_float64(file: Any) -> None:
