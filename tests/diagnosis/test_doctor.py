@@ -100,6 +100,10 @@ def test_each_fault_is_found_with_its_remedy(machine, name, status, words):
     [
         healthy(),
         stack("2.7.1+cpu", "2.7.1.post2+git5f2a", "8.5.1"),
+        stack("2.8.0+cpu", "2.8.0.post1", "8.3.RC2"),
+        stack("2.6.0", "2.6.0.post2", "8.2.RC1"),
+        stack("2.10.0", "2.10.0.post2", "9.0.0"),
+        stack("2.13.0+cpu", "2.13.0", "9.1.0"),
         stack("2.8.0", "2.8.0", "8.3.RC2.alpha001", chip="Ascend910B4-1"),
         healthy({"HCCL_SOCKET_IFNAME": "eth,enp", "ASCEND_RT_VISIBLE_DEVICES": "2,5", "HCCL_BUFFSIZE": "1024"}),
         healthy({"HCCL_SOCKET_IFNAME": "^=lo", "ASCEND_VISIBLE_DEVICES": "0-7"}, in_container=True),

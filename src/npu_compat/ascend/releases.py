@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import re
 
-# Post numbers do not sort by CANN, so each release is listed.
+# The sources are COMPATIBILITY.md in Ascend/pytorch, version.txt at each of its release tags, and each wheel's README.
+# Post numbers do not sort by CANN, so each release is listed. The first one for a torch is the one to recommend.
 _RELEASES_BY_CANN = {
     "7.0.RC1": "2.1.0rc1",
-    "7.0.0": "2.1.0",
-    "8.0.RC1": "2.1.0.post3 2.1.0.post4 2.1.0.post5 2.2.0 2.2.0.post1",
-    "8.0.RC2": "2.1.0.post6 2.2.0.post2 2.3.1",
-    "8.0.RC3": "2.1.0.post8 2.3.1.post2 2.4.0",
-    "8.0.0": "2.1.0.post10 2.3.1.post4 2.4.0.post2",
-    "8.1.RC1": "2.1.0.post12 2.1.0.post15 2.3.1.post6 2.4.0.post4 2.5.1",
-    "8.2.RC1": "2.1.0.post13 2.5.1.post1 2.6.0",
-    "8.3.RC1": "2.1.0.post17 2.6.0.post3 2.7.1 2.8.0",
-    "8.5.0": "2.6.0.post5 2.7.1.post2 2.8.0.post2 2.9.0 2.10.0rc2",
-    "9.0.0": "2.7.1.post4 2.8.0.post4 2.9.0.post2 2.10.0",
-    "9.1.0": "2.7.1.post8 2.9.0.post6 2.10.0.post4 2.11.0 2.12.0",
+    "7.0.0": "2.1.0 2.1.0.post1 2.1.0.post2",
+    "8.0.RC1": "2.1.0.post3 2.1.0.post4 2.1.0.post5 2.2.0 2.2.0.post1 2.2.0rc1",
+    "8.0.RC2": "2.1.0.post6 2.2.0.post2 2.3.1 2.1.0.post7 2.2.0.post3 2.3.1.post1 2.3.1rc1",
+    "8.0.RC3": "2.1.0.post8 2.3.1.post2 2.4.0 2.4.0rc1",
+    "8.0.0": "2.1.0.post10 2.3.1.post4 2.4.0.post2 2.1.0.post11 2.3.1.post5 2.4.0.post3 2.5.1rc1",
+    "8.1.RC1": "2.1.0.post12 2.3.1.post6 2.4.0.post4 2.5.1 2.1.0.post15 2.4.0.post5 2.6.0rc1",
+    "8.2.RC1": "2.1.0.post13 2.5.1.post1 2.6.0 2.1.0.post14 2.1.0.post16 2.5.1.post2 2.5.1.post3 2.6.0.post1 "
+    "2.6.0.post2 2.7.1rc1",
+    "8.3.RC1": "2.1.0.post17 2.6.0.post3 2.7.1 2.8.0 2.1.0.post18 2.6.0.post4 2.7.1.post1 2.8.0.post1 2.8.0rc1 "
+    "2.9.0rc1",
+    "8.5.0": "2.6.0.post5 2.7.1.post2 2.8.0.post2 2.9.0 2.6.0.post6 2.7.1.post3 2.8.0.post3 2.9.0.post1 2.10.0rc2 "
+    "2.10.0rc1 2.11.0rc1 2.12.0rc1",
+    "9.0.0": "2.7.1.post4 2.8.0.post4 2.9.0.post2 2.9.1 2.10.0 2.7.1.post6 2.8.0.post5 2.9.0.post4 2.10.0.post2",
+    # The releases of October 2026 are in no table yet. The README of one of them, 2.14.0, names CANN 9.1.0.
+    "9.1.0": "2.7.1.post8 2.9.0.post6 2.10.0.post4 2.11.0 2.12.0 2.13.0 2.14.0 2.7.1.post10 2.7.1.post11 2.9.0.post8 "
+    "2.9.0.post9 2.10.0.post6 2.10.0.post7 2.11.0.post2 2.11.0.post3 2.12.0.post2 2.12.0.post3 2.13.0rc1",
 }
 _CANN_BY_RELEASE = {release: cann for cann, releases in _RELEASES_BY_CANN.items() for release in releases.split()}
 NEWEST_CANN = "9.1.0"
@@ -63,15 +69,18 @@ def cann_for(torch_npu: str) -> str | None:
     return _CANN_BY_RELEASE.get(torch_npu.partition("+")[0].replace(".rc", "rc"))
 
 
-def releases_for(cann: str) -> list[str]:
-    """The torch_npu releases made for this CANN."""
-    return [release for release, made_for in _CANN_BY_RELEASE.items() if cann_line(made_for) == cann_line(cann)]
+def releases_for(cann: str) -> dict[str | None, str]:
+    """The torch_npu release to recommend with this CANN, by the version of torch."""
+    recommended: dict[str | None, str] = {}
+    for release, made_for in _CANN_BY_RELEASE.items():
+        if cann_line(made_for) == cann_line(cann):
+            recommended.setdefault(base_version(release), release)
+    return recommended
 
 
 def release_for(torch: str, cann: str | None) -> str | None:
     """The torch_npu for this torch and this CANN, if there is one."""
-    matching = [release for release in releases_for(cann or "") if base_version(release) == base_version(torch)]
-    return matching[0] if matching else None
+    return releases_for(cann or "").get(base_version(torch))
 
 
 def chip_facts(name: str) -> tuple[str, str] | None:

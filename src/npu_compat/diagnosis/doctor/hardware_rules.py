@@ -39,7 +39,7 @@ def _upgrade_for(first_cann: str | None) -> str:
     if first_cann and (first := releases.releases_for(first_cann)):
         return (
             f"Upgrade torch_npu, with the torch and CANN that match it. The first releases that know this chip are "
-            f"{', '.join(first)} (CANN {first_cann})."
+            f"{', '.join(first.values())} (CANN {first_cann})."
         )
     return "Upgrade to the newest torch_npu, with the torch and CANN that match it."
 
