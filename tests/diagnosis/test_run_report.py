@@ -185,7 +185,6 @@ def test_ranks_report_their_routes_and_torch_npus_own_fallbacks(folder):
         assert [(place["line"], place["count"]) for place in fallback["places"]] == [(WORK_LINE + 7, 2 + rank)]
 
 
-@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="they are counted from torch 2.9 on")
 @pytest.mark.parametrize("shape", [(), (3,)])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int32"])
 def test_counting_torch_npus_fallbacks_changes_no_result(shape, dtype):
@@ -209,6 +208,24 @@ def test_counting_torch_npus_fallbacks_changes_no_result(shape, dtype):
     assert counted["aten::special_zeta.out"] == 1
     results()
     assert counts(routes.snapshot()) == counted
+
+
+def test_a_fallback_is_counted_in_a_namespace_that_comes_later_until_it_gets_an_npu_kernel():
+    from npu_compat.diagnosis.report.operators import count_cpu_fallbacks
+
+    edits, library = Edits(), torch.library.Library("latecomer", "DEF")
+    try:
+        count_cpu_fallbacks(edits)
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CPU")
+        assert torch.ops.latecomer.twice(torch.ones(1)).item() == 2
+        with pytest.warns(routes.FallbackWarning, match="latecomer::twice"):
+            assert torch.ops.latecomer.twice(torch.ones(1, device="cuda")).item() == 2
+        library.impl("twice", lambda x: x + x, "PrivateUse1")
+        assert torch.ops.latecomer.twice(torch.ones(1, device="cuda")).item() == 2
+    finally:
+        edits.undo()
+    assert counts(routes.snapshot()) == {"latecomer::twice": 1}
 
 
 @pytest.mark.frameworks

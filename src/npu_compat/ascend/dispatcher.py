@@ -12,7 +12,6 @@ import torch
 from npu_compat.core.edits import Edits
 
 _C: Any = torch._C
-_COMPOSITES = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
 
 
 def operators_with_a_device_keyword() -> set[str]:
@@ -75,16 +74,6 @@ def intercept(
         warnings.simplefilter("ignore")  # Of the kernel that is replaced.
         for key, as_before in routes.items():
             library.impl(name, key, functools.partial(kernel, as_before), True)
-
-
-def operators_without_an_npu_kernel() -> list[str]:
-    """The ATen operators that torch_npu sends to the CPU."""
-    serving = ("PrivateUse1", *(f"Composite{kind}" for kind in _COMPOSITES))
-    return [
-        name
-        for name in _C._dispatch_get_registrations_for_dispatch_key("CPU")
-        if name.startswith("aten::") and not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in serving)
-    ]
 
 
 def operators_with_a_kernel(namespace: str, key: str) -> list[Any]:

@@ -22,7 +22,7 @@ _LAUNCHERS = (
 )
 
 
-def _is_stream(path: str) -> bool:
+def is_stream(path: str) -> bool:
     """/dev/stderr or a pipe: it takes each report once, and has no folder for more files."""
     return path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or (os.path.exists(path) and not os.path.isfile(path))
 
@@ -32,7 +32,7 @@ def checked(path: str) -> str:
     if os.path.isdir(path) or path.endswith(os.sep):
         raise ValueError(f"the report needs a file name, but {path} is a folder")
     path = os.path.abspath(path)
-    if _is_stream(path) and os.access(path, os.W_OK):
+    if is_stream(path) and os.access(path, os.W_OK):
         return path
     trial = _beside(os.path.realpath(path), f"{os.uname().nodename}-{os.getpid()}")
     try:
@@ -70,7 +70,7 @@ class Place:
 
     def __init__(self, path: str) -> None:
         self._requested = checked(path)
-        self.is_stream = _is_stream(self._requested)
+        self.is_stream = is_stream(self._requested)
         began, _, child = os.environ.get(_RUN_VARIABLE, "").partition(" ")
         self._began = float(began) if began else time.time()
         self._is_child = bool(child) or "RAY_RAYLET_PID" in os.environ
