@@ -19,7 +19,7 @@ for patch in catalog.PATCHES:
 print(json.dumps(npu_compat.status()["patches"]))
 """
 # Every other patch must apply, if its library is installed.
-NOT_NEEDED = {"deepspeed-accelerator", "tensorflow-found-early", "run-report", "run-report-operators"}
+NOT_NEEDED = {"deepspeed-accelerator", "tensorflow-found-early", "run-report", "run-report-operators", "run-compare"}
 NOT_NEEDED_BY_RELEASE = {
     ("transformers", "4."): {"transformers-int8-experts", "transformers-video"},
     ("transformers", "5."): {"transformers-paligemma"},

@@ -27,4 +27,10 @@ PATCHES: tuple[Patch, ...] = (
         "diagnosis.report:count_torch_npu_fallbacks",
         "With NPU_COMPAT_REPORT=FILE, the operators that torch_npu itself runs on the CPU are counted too.",
     ),
+    Patch(
+        "run-compare",
+        "torch_npu",
+        "diagnosis.compare:compare_with_the_cpu",
+        "Under `npu-compat run --compare`, the first calls of each operator are recomputed on the CPU and compared.",
+    ),
 )

@@ -14,7 +14,9 @@ from typing import Any
 from npu_compat.cli import output
 from npu_compat.core import hardware
 from npu_compat.core.hardware import DEFAULT_EMULATED_CARDS
-from npu_compat.diagnosis.report.files import variables_for_run
+from npu_compat.diagnosis import compare
+from npu_compat.diagnosis.compare import results
+from npu_compat.diagnosis.report import files
 from npu_compat.processes.startup import environment_with_layer
 
 # As in a shell.
@@ -22,7 +24,7 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--emulate[=N]] [--report FILE] [--] COMMAND..."
+    parser.usage = "%(prog)s [-h] [--emulate[=N]] [--report FILE] [--compare FILE] [--] COMMAND..."
     parser.allow_abbrev = False
     parser.add_argument(
         "--emulate",
@@ -32,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"run on N emulated cards ({DEFAULT_EMULATED_CARDS} if not given)",
     )
     parser.add_argument("--report", metavar="FILE", help="write the run's attention routes and fallbacks to FILE")
+    parser.add_argument("--compare", metavar="FILE", help="check the card's operators against the CPU, and write FILE")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a .py script, or any command")
     parse = parser.parse_known_args
 
@@ -48,7 +51,7 @@ def _with_card_count(arguments: Sequence[str]) -> list[str]:
     while place < len(words) and words[place].startswith("--") and words[place] != "--":
         if words[place] == "--emulate" and not "".join(words[place + 1 : place + 2]).isdigit():
             words[place] = f"--emulate={DEFAULT_EMULATED_CARDS}"
-        place += 2 if words[place] in ("--emulate", "--report") else 1
+        place += 2 if words[place] in ("--emulate", "--report", "--compare") else 1
     return words
 
 
@@ -57,16 +60,17 @@ def run(options: argparse.Namespace) -> int:
     if not words:
         return output.could_not_run("run needs a script or a command, as in `npu-compat run train.py`")
     environment = _with_our_python(os.environ)
-    if options.report is not None:
-        try:
-            environment.update(variables_for_run(options.report))
-        except ValueError as error:
-            return output.could_not_run(error)
+    try:
+        for path, writer in ((options.report, files), (options.compare, results)):
+            environment.update({} if path is None else writer.variables_for_run(path))
+    except ValueError as error:
+        return output.could_not_run(error)
+    comparison = None if options.compare is None else environment[compare.VARIABLE]
     command = _resolve(words, environment)
     try:
         if options.emulate is None:
-            return _run_on_this_machine(command, environment)
-        return _run_emulated(command, environment, options.emulate)
+            return _run_on_this_machine(command, environment, comparison)
+        return _run_emulated(command, environment, options.emulate, comparison)
     except OSError as error:
         _say(f"cannot run {command[0]}: {error.strerror}")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
@@ -93,15 +97,30 @@ def _say(message: str) -> None:
         print(f"npu-compat: {message}", file=sys.stderr, flush=True)
 
 
-def _run_on_this_machine(command: list[str], environment: Mapping[str, str]) -> int:
+def _say_what_differed(comparison: str | None) -> None:
+    if comparison is not None:
+        try:
+            _say("\n".join(results.summary(comparison)))
+        except (OSError, ValueError) as error:
+            _say(f"the comparison in {comparison} cannot be read: {error}")
+
+
+def _run_on_this_machine(command: list[str], environment: Mapping[str, str], comparison: str | None) -> int:
     if not hardware.has_card():
         _say(f"the layer stays off: {hardware.NO_CARD}")
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
-        signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], command, environment_with_layer(environment))
+    if comparison is None:
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment_with_layer(environment))
+    from npu_compat.emulator import supervisor
+
+    # This process stays beside the command, to print the summary.
+    status = supervisor.supervise(command, environment_with_layer(environment), end_leftovers=False)
+    _say_what_differed(comparison)
+    return supervisor.end_like(status)
 
 
-def _run_emulated(command: list[str], environment: Mapping[str, str], cards: int) -> int:
+def _run_emulated(command: list[str], environment: Mapping[str, str], cards: int, comparison: str | None) -> int:
     from npu_compat.emulator import EmulatorError, sessions, supervisor
 
     try:
@@ -114,6 +133,7 @@ def _run_emulated(command: list[str], environment: Mapping[str, str], cards: int
                 )
                 status = supervisor.supervise(command, environment_with_layer(emulated))
                 _say(_summary(sessions.tally(emulated)))
+                _say_what_differed(comparison)
     except EmulatorError as error:
         return output.could_not_run(error)
     return supervisor.end_like(status)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import FrameType
 
 from npu_compat.core import packages, settings
 
@@ -46,9 +47,9 @@ def sees_cuda() -> bool:
         return False
 
 
-def user_line() -> tuple[str, int]:
+def user_line(start: FrameType | None = None) -> tuple[str, int]:
     """File and line of the innermost frame in the user's code or, if there is none, in a library other than torch."""
-    frame = sys._getframe(1)
+    frame = start or sys._getframe(1)
     library = None
     caller = (frame.f_code.co_filename, frame.f_lineno)
     while True:

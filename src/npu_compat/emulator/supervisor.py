@@ -31,7 +31,7 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def supervise(command: Sequence[str], environment: Mapping[str, str], end_leftovers: bool = True) -> int:
     """Run the command to its end, then end whatever it left running. The result is negative for a signal."""
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
@@ -52,7 +52,8 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
             if received.si_signo != signal.SIGCHLD and not from_keyboard:
                 os.kill(child.pid, received.si_signo)
         child.returncode = status
-        _end_leftovers()
+        if end_leftovers:
+            _end_leftovers()
         while signal.sigtimedwait(awaited, 0):  # These were meant for the command.
             pass
         return status
