@@ -136,3 +136,20 @@ def test_a_long_recording_is_not_decoded_from_its_start(name, seek_mode, tmp_pat
 def long_recording(folder):
     write(folder / "recording.mp4", x264(), ticks=range(2000), rate=10, size=(48, 16))
     return folder / "recording.mp4"
+
+
+@pytest.mark.parametrize("count", [1, 2, 40, 50])
+@pytest.mark.parametrize(
+    ("name", "encoder"),
+    [("a.flv", ("flv", {"b": "900k"})), ("a.wmv", ("wmv2", {"b": "900k"})), ("h264.flv", None)],
+)
+def test_a_file_that_stores_no_durations_has_its_last_frame(tmp_path, name, encoder, count):
+    write(tmp_path / name, encoder, ticks=range(count))
+    for seek_mode in ("exact", "approximate"):
+        decoder = VideoDecoder(tmp_path / name, seek_mode=seek_mode)
+        frames = decoder.get_all_frames()
+        assert numbers_of(frames.data) == list(range(count)) and len(decoder) == count
+        assert frames.duration_seconds.tolist() == pytest.approx([1 / 30] * count, abs=0.007)
+        assert number_of(decoder.get_frame_played_at(frames.pts_seconds[-1].item() + 0.02).data) == count - 1
+    start, end = decord.VideoReader(str(tmp_path / name)).get_frame_timestamp(count - 1)
+    assert end - start == pytest.approx(1 / 30, abs=0.007)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -41,11 +42,17 @@ class OwnsThreads:
         """Free at once what would otherwise wait for the garbage collector."""
 
     # The defaults outlive this module's globals when the interpreter exits.
-    def __del__(self, getpid: Callable[[], int] = os.getpid, keep: Any = ctypes.pythonapi.Py_IncRef) -> None:
-        if self._pid == getpid():
+    def __del__(
+        self,
+        getpid: Callable[[], int] = os.getpid,
+        is_exiting: Callable[[], bool] = sys.is_finalizing,
+        keep: Any = ctypes.pythonapi.Py_IncRef,
+        as_pointer: Any = ctypes.py_object,
+    ) -> None:
+        if self._pid != getpid():
+            keep(as_pointer(dict(vars(self))))
+        elif not is_exiting():  # At exit, the functions that release() calls may be gone already.
             self.release()
-        else:
-            keep(ctypes.py_object(dict(vars(self))))
 
 
 class PerProcess(Generic[_State]):

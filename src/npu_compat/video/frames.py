@@ -72,6 +72,9 @@ class Video:
         self.source, self._threads = source, threads
         track = Track(source, "video", stream, threads)
         self.header, self.picture = track.header(), PictureHeader.of(track)
+        # The length in an FLV or WMV header is rounded and includes the start time, so it miscounts the frames.
+        if timeline is False and track.formats & {"flv", "asf"}:
+            timeline = True
         with naming_errors(source):
             self.timeline = Timeline.scan(track) if timeline is True else None if timeline is False else timeline
         # Only MP4 and Matroska store a rotation, and PyAV reports it only on a decoded frame.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from fractions import Fraction
 from math import inf
 from typing import Any
 
@@ -32,6 +33,10 @@ def _ends_early(track: Track, last_packet_is_partial: bool) -> bool:
     return last_packet_is_partial or (
         len(entries) > 0 and entries[len(entries) - 1].pos >= (track.container.size or inf) > 0
     )
+
+
+def _ticks_per_frame(track: Track) -> int:
+    return max(round(Fraction(1) / ((track.stream.average_rate or 25) * track.stream.time_base)), 1)
 
 
 class Timeline:
@@ -71,16 +76,24 @@ class Timeline:
                 "so its frames may come out of order. Join them with ffmpeg's concat demuxer."
             )
         if untimed:  # A raw stream, or Matroska frames from before time zero. They go first, at the usual rate.
-            step = max(round(1 / ((track.stream.average_rate or 25) * track.stream.time_base)), 1)
+            step = _ticks_per_frame(track)
             end = min(starts, default=untimed * step)
             starts.extend(range(end - untimed * step, end, step))
             durations.extend([step] * untimed)
         timeline = cls(starts, durations, keys)
+        timeline._fill_in_durations(track)
         timeline.cut_short = _ends_early(track, last is not None and last.is_corrupt)
         if "mov" in track.formats and track.codec.has_b_frames and len(starts) and not timeline.cut_short:
             # MP4 stores the steps between decoding times, which reordering hands to the wrong frames.
             timeline.durations[:-1], timeline.durations[-1] = np.diff(timeline.starts), durations[-1]
         return timeline
+
+    def _fill_in_durations(self, track: Track) -> None:
+        """FLV and WMV store no durations, and a last frame that lasts no time would lie outside the video."""
+        if len(self) and not self.durations.all():
+            gaps = np.diff(self.starts)
+            last = gaps[gaps > 0][-1] if gaps.any() else _ticks_per_frame(track)
+            self.durations = np.where(self.durations > 0, self.durations, np.append(gaps, last))
 
     def __len__(self) -> int:
         return len(self.starts)
