@@ -72,14 +72,14 @@ def test_any_shape_and_block(tmp_path_factory, shape, block, piece, exponent):
     assert errors["w8a8"] == pytest.approx(relative_error(steps * scale.double(), dense), rel=1e-3, abs=1e-7)
 
 
-def test_fp8_to_bf16(tmp_path, capsys):
+def test_fp8_to_bf16(tmp_path, capfd):
     source, result = tmp_path / "fp8", tmp_path / "new" / "bf16"
     dense = fp8_folder(source)
     for file in ("templates/tools.jinja", "original/consolidated.pth", "original/params.json", "pytorch_model.bin"):
         (source / file).parent.mkdir(exist_ok=True)
         (source / file).write_text(file)
     before = contents(source)
-    printed = command(capsys, "convert", source, result, "--to", "bf16")
+    printed = command(capfd, "convert", source, result, "--to", "bf16")
 
     written = read(result)
     assert written.keys() == dense.keys()
@@ -94,7 +94,7 @@ def test_fp8_to_bf16(tmp_path, capsys):
     assert all(contents(result)[file] == before[file] for file in ("tokenizer.json", "templates/tools.jinja"))
     assert len({file.stat().st_mode for file in [*result.glob("*.*"), source / "tokenizer.json"]}) == 1
     assert contents(source) == before
-    assert report(capsys, "verify", result)["whole"]
+    assert report(capfd, "verify", result)["whole"]
 
 
 PROJECTIONS = {

@@ -9,14 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from npu_compat.checkpoint import encode, shard, w8a8
 from npu_compat.checkpoint.destination import Destination, Finished, source_stamps
 from npu_compat.checkpoint.errors import Refused
 from npu_compat.checkpoint.folder import CONFIG
 from npu_compat.checkpoint.plan import ConversionPlan, make_plan
-from npu_compat.checkpoint.workers import in_threads
+from npu_compat.checkpoint.workers import in_threads, progress_bar
 
 
 def convert(source: Path, destination_path: Path, target: str) -> dict[str, Any]:
@@ -29,7 +27,7 @@ def convert(source: Path, destination_path: Path, target: str) -> dict[str, Any]
         resumed = set(destination.finished)
         done = sum(sizes[name] for name in resumed)
         total = sum(sizes.values())
-        with tqdm(desc=f"to {target}", total=total, initial=done, unit="B", unit_scale=True, mininterval=1) as progress:
+        with progress_bar(f"to {target}", total, initial=done, mininterval=1) as progress:
             for name in plan.shards:
                 if name not in resumed:
                     _write_shard(plan, name, stamps[name], destination, progress)

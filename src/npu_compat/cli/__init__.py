@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 import npu_compat
+from npu_compat.cli import terminal
 
 # Each has a module of the same name here, with configure(parser) and run(options) -> exit status.
 _COMMANDS = {
@@ -26,8 +26,13 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    with terminal.control_codes_escaped():
+        return _run_command(list(sys.argv[1:] if arguments is None else arguments))
+
+
+def _run_command(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="npu-compat", description="Run PyTorch code written for CUDA on Ascend NPUs.")
+    parser.color = False  # type: ignore[attr-defined]  # Python 3.14's coloured help would be escaped.
     parser.add_argument("--version", action="version", version=f"npu-compat {npu_compat.__version__}")
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -37,8 +42,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module.configure(command)
             command.set_defaults(run_subcommand=module.run)
     options = parser.parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Logs and file names hold text that the locale may lack.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(options.run_subcommand(options))
         sys.stdout.flush()

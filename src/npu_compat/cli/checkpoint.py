@@ -98,13 +98,17 @@ def _print_verdict(report: dict[str, Any]) -> None:
         rows.append(("rebuilt as", f"{load['class']}: {counts}"))
     output.print_table(rows + [("note", note) for note in report["notes"]])
     verdict = output.paint("whole", "green") if report["whole"] else output.paint("damaged", "red")
-    print(f"\n{report['path']} is {verdict}", *_listing([Problem(**each) for each in report["problems"]]), sep="\n")
+    print(
+        f"\n{output.one_line(report['path'])} is {verdict}",
+        *_listing([Problem(**each) for each in report["problems"]]),
+        sep="\n",
+    )
 
 
 def _listing(problems: Sequence[Problem]) -> list[str]:
     hidden = len(problems) - _MOST_PROBLEMS
     more = [f"  and {hidden:,} more, which --json lists"] if hidden > 0 else []
-    return [f"  {problem}" for problem in problems[:_MOST_PROBLEMS]] + more
+    return [f"  {output.one_line(problem)}" for problem in problems[:_MOST_PROBLEMS]] + more
 
 
 def _convert(options: argparse.Namespace) -> int:
@@ -127,5 +131,5 @@ def _convert(options: argparse.Namespace) -> int:
         *(("note", note) for note in report["notes"]),
     ]
     output.print_table([row for row in rows if row[1]])
-    print(f"\n{report['destination']} is {output.paint('complete', 'green')}")
+    print(f"\n{output.one_line(report['destination'])} is {output.paint('complete', 'green')}")
     return output.ALL_WELL

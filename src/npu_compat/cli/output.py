@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Mapping, Sequence
 
+from npu_compat.cli.terminal import one_line, paint
+
 ALL_WELL, PROBLEM_FOUND, COULD_NOT_RUN = 0, 1, 2
-
-_COLOURS = {"red": 31, "green": 32, "yellow": 33, "dim": 2, "bold": 1}
-
-
-def paint(text: str, colour: str | None) -> str:
-    """Colour for a terminal, plain text for anything else."""
-    if colour is None or not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
-        return text
-    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
 
 
 def print_table(rows: Sequence[Sequence[object]], colours: Mapping[str, str] | None = None) -> None:
     """Aligned columns. A cell whose text is a key of `colours` gets that colour."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (
