@@ -58,6 +58,19 @@ def add(path, **tensors):
     edit_shard(path, lambda held: held.update(tensors))
 
 
+def replace(path, make):
+    path.unlink()
+    make(path)
+
+
+def recode(path, encoding):
+    path.write_text(path.read_text(), encoding)
+
+
+def load_copy(path):
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+
 DAMAGE = {
     "shard missing": (lambda f: (f / FIRST).unlink(), FIRST, HEAD, "missing"),
     "tensor missing": (lambda f: edit_shard(f / FIRST, lambda t: t.pop(HEAD)), FIRST, HEAD, "missing"),
@@ -78,6 +91,21 @@ DAMAGE = {
     "index absolute": (lambda f: point_at(f, f / FIRST), INDEX, HEAD, "outside"),
     "config missing": (lambda f: (f / "config.json").unlink(), "config.json", None, "missing"),
     "config not an object": (lambda f: (f / "config.json").write_text("[]"), "config.json", None, "object"),
+    "config is a folder": (lambda f: replace(f / "config.json", os.mkdir), "config.json", None, "regular"),
+    "config is a pipe": (lambda f: replace(f / "config.json", os.mkfifo), "config.json", None, "regular"),
+    "config with a mark": (lambda f: recode(f / "config.json", "utf-8-sig"), "config.json", None, "byte-order"),
+    "config in GBK": (lambda f: (f / "config.json").write_text('{"模型": 1}', "gbk"), "config.json", None, "UTF-8"),
+    "model type a list": (lambda f: (f / "config.json").write_text('{"model_type": []}'), "config.json", None, "str"),
+    "index in UTF-16": (lambda f: recode(f / INDEX, "utf-16"), INDEX, None, "UTF-16"),
+    "index without metadata": (lambda f: edit_json(f / INDEX, lambda i: i.pop("metadata")), INDEX, None, "metadata"),
+    "index renamed": (lambda f: (f / INDEX).rename(f / f"my-{INDEX}"), f"my-{INDEX}", None, "rename"),
+    "no format": (lambda f: save_file(load_copy(f / FIRST), f / FIRST, {"step": "9"}), FIRST, None, "format"),
+    "tokenizer cut": (lambda f: (f / "tokenizer.json").write_text('{"a": [1, '), "tokenizer.json", None, "JSON"),
+    "tokenizer a pointer": (lambda f: (f / "tokenizer.json").write_text("version 1"), "tokenizer.json", None, "lfs"),
+    "tokenizer's config with a mark": (
+        lambda f: (f / "tokenizer_config.json").write_text("{}", "utf-8-sig"),
+        *("tokenizer_config.json", None, "byte-order"),
+    ),
     "stale single file": (
         lambda f: save_file({"old": torch.ones(1)}, f / "model.safetensors"),
         *("model.safetensors", "old", "would load this"),
@@ -96,6 +124,43 @@ def test_damage_is_named(folder, capsys, kind):
     problems = report(capsys, "verify", folder, status=1)["problems"]
     assert any((p["file"], p["tensor"]) == (file, tensor) and words in p["message"] for p in problems), problems
     assert ": ".join(filter(None, [file, tensor])) in command(capsys, "verify", folder, status=1).out
+
+
+def test_a_conversion_mends_what_only_stops_transformers(folder, tmp_path, capsys):
+    for kind in ("config with a mark", "index without metadata", "index in UTF-16", "no format"):
+        DAMAGE[kind][0](folder)
+    command(capsys, "convert", folder, tmp_path / "out", "--to", "bf16")
+    assert report(capsys, "verify", tmp_path / "out")["whole"]
+
+
+@pytest.mark.parametrize("file", ["config.json", INDEX])
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (lambda path: path.write_text('{"a":' * 65 + "1" + "}" * 65), "64 levels"),
+        (lambda path: path.write_text('{"a":' + "[" * 200_000), "64 levels"),
+        (lambda path: os.truncate(path, 10**11), "limit"),
+    ],
+    ids=["deep", "deeper than Python's stack", "large"],
+)
+def test_a_file_beyond_the_limits_is_refused(folder, tmp_path, capsys, file, harm, words):
+    harm(folder / file)
+    for arguments in (["verify", folder], ["convert", folder, tmp_path / "out", "--to", "bf16"]):
+        message = command(capsys, *arguments, status=2).err
+        assert file in message and words in message
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_config_at_the_limit_of_nesting_is_converted(folder, tmp_path, capsys):
+    (folder / "config.json").write_text('{"a":' * 64 + "1" + "}" * 64)
+    command(capsys, "convert", folder, tmp_path / "out", "--to", "bf16")
+
+
+def test_names_and_contents_are_printed_as_text(folder, capsys):
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama\x1b[2J\x9b"}))
+    (folder / "\x1b[31m\nhead.safetensors").touch()
+    printed = command(capsys, "verify", folder).out
+    assert r"llama\x1b[2J\x9b" in printed and r"\x1b[31m\nhead" in printed
 
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2, torch.float8_e4m3fn]

@@ -119,7 +119,7 @@ class Destination:
             finished = {name: Finished(**entry) for name, entry in record["shards"].items()}
         except Refused:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise refuse(f"a conversion whose {RECORD} cannot be read") from error
         if target != self._plan.target:
             raise refuse(f"a conversion to {target}, not to {self._plan.target}")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from npu_compat.checkpoint import shard
+from npu_compat.checkpoint import json_files, shard
 from npu_compat.checkpoint.errors import Damaged, Problem, Refused
 from npu_compat.checkpoint.shard import Tensor
 
@@ -30,6 +30,8 @@ class Checkpoint:
     shards: dict[str, list[Tensor]] = field(default_factory=dict)  # A shard that cannot be read has no tensors.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    # These stop transformers but not a conversion, which writes the config and the index anew.
+    loading_problems: list[Problem] = field(default_factory=list)
     outside: list[Problem] = field(default_factory=list)  # The index's entries that lead out of the folder.
     other_files: list[str] = field(default_factory=list)  # safetensors files that are no part of the model.
 
@@ -55,7 +57,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
     if CONFIG not in names and "adapter_config.json" in names:
         checkpoint.config_file = "adapter_config.json"
-    checkpoint.config = _read_json(checkpoint, checkpoint.config_file) or {}
+    checkpoint.config = _read_json(checkpoint, checkpoint.config_file, json_files.MAX_CONFIG_BYTES) or {}
     if INDEX in indexes or (len(indexes) == 1 and WEIGHTS not in files):
         checkpoint.index_file = INDEX if INDEX in indexes else indexes[0]
         _read_indexed(checkpoint, checkpoint.index_file)
@@ -79,21 +81,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _read_json(checkpoint: Checkpoint, file: str, hook: Callable[[Any], Any] | None = None) -> dict[str, Any] | None:
+def _read_json(
+    checkpoint: Checkpoint, file: str, max_bytes: int, hook: Callable[[Any], Any] | None = None
+) -> dict[str, Any] | None:
     try:
-        document = json.loads((checkpoint.path / file).read_bytes(), object_pairs_hook=hook)
+        content, encoding_problem = json_files.read(checkpoint.path / file, max_bytes, hook)
     except Damaged as damage:
-        problem = damage.problems[0]
-    except FileNotFoundError:
-        problem = Problem(file, None, "the file is missing")
-    except (ValueError, RecursionError) as error:
-        problem = Problem(file, None, f"this is not valid JSON ({error})")
-    else:
-        if isinstance(document, dict):
-            return document
-        problem = Problem(file, None, "this is not a JSON object")
-    checkpoint.problems.append(problem)
-    return None
+        checkpoint.problems += damage.problems
+        return None
+    checkpoint.loading_problems += filter(None, [encoding_problem])
+    return content
 
 
 def _read_shard(checkpoint: Checkpoint, file: str) -> bool:
@@ -119,13 +116,17 @@ def _is_inside(folder: Path, file: str) -> bool:
 
 
 def _read_indexed(checkpoint: Checkpoint, index_file: str) -> None:
-    index = _read_json(checkpoint, index_file, lambda pairs: shard.without_doubles(pairs, index_file))
+    without_doubles = functools.partial(shard.without_doubles, file=index_file)
+    index = _read_json(checkpoint, index_file, json_files.MAX_INDEX_BYTES, without_doubles)
     if index is None:
         return
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         checkpoint.problems.append(Problem(index_file, None, 'there is no "weight_map" from tensors to file names'))
         return
+    if not isinstance(index.get("metadata"), dict):
+        message = 'transformers needs a "metadata" object beside "weight_map": add "metadata": {}'
+        checkpoint.loading_problems.append(Problem(index_file, None, message))
     listed: dict[str, list[str]] = {}
     for name, file in weight_map.items():
         listed.setdefault(str(PurePosixPath(file)), []).append(name)

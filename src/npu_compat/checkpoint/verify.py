@@ -6,13 +6,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from npu_compat.checkpoint import floats, fp8, w8a8
 from npu_compat.checkpoint.errors import Damaged, Problem, Refused
 from npu_compat.checkpoint.folder import Checkpoint, read_checkpoint
+from npu_compat.checkpoint.loadable import loading_problems
 from npu_compat.checkpoint.shard import Tensor
-from npu_compat.checkpoint.workers import in_threads
+from npu_compat.checkpoint.workers import in_threads, progress_bar
 
 _SCALE_ENDINGS = ("_scale_inv", ".weight_scale", ".input_scale", ".activation_scale")
 
@@ -21,6 +20,7 @@ def verify(path: Path, load: bool = False, trust_remote_code: bool = False) -> d
     """The result is fit for ``json.dumps``. Raises Refused if there is nothing to judge, or no means to."""
     checkpoint = read_checkpoint(path)
     problems = checkpoint.problems or _scale_problems(checkpoint) + _placeholder_problems(checkpoint)
+    problems = problems + loading_problems(checkpoint)
     notes = [f"{file} is no part of the model, and was not checked" for file in checkpoint.other_files]
     loaded = None
     if load and problems:
@@ -75,7 +75,7 @@ def _placeholder_problems(checkpoint: Checkpoint) -> list[Problem]:
 def _value_problems(checkpoint: Checkpoint) -> list[Problem]:
     problems = []
     total = sum(tensor.size for tensors in checkpoint.shards.values() for tensor in tensors)
-    with tqdm(desc="reading", total=total, unit="B", unit_scale=True, leave=False, disable=None) as progress:
+    with progress_bar("reading", total, leave=False, disable=None) as progress:
         for tensors in checkpoint.shards.values():
             for tensor, found in in_threads(_non_finite, tensors):
                 problems += found
