@@ -5,9 +5,15 @@ import textwrap
 import pytest
 
 from npu_compat.cli import main
+from npu_compat.diagnosis.scan import scripts
 from npu_compat.diagnosis.scan.repository import scan
 
 pytestmark = pytest.mark.torch_free
+
+
+@pytest.fixture(autouse=True)
+def _torch_2_7_is_installed(monkeypatch):
+    monkeypatch.setattr(scripts, "_installed_torch", lambda: (2, 7))
 
 
 @pytest.fixture
@@ -35,7 +41,7 @@ def marked_in(source):
 SOURCES = {
     "train.py": """
         import os, cupy as cp  # CuPy
-        import bitsandbytes.optim  # bitsandbytes
+        import deep_ep.buffer  # CUDA kernel package
         from apex.normalization import FusedLayerNorm, FusedRMSNorm  # apex
         from pynvml import *  # NVML
         from numba import cuda  # CUDA programming
@@ -43,7 +49,8 @@ SOURCES = {
         import importlib, ctypes, torch as th
         from torch import float8_e5m2
         from torch.utils.cpp_extension import CUDAExtension, CppExtension, load
-        from transformers import BitsAndBytesConfig
+        from transformers import FbgemmFp8Config
+        import decord, torchcodec.decoders
         from flash_attn.modules.mha import MHA  # flash-attn internals
         from flash_attn import no_such_function  # flash-attn internals
         @tr.jit  # Triton
@@ -52,9 +59,11 @@ SOURCES = {
         load("ops", sources=["a.cpp", "b.cu"])  # CUDA extension
         x.to(th.float8_e4m3fn)  # FP8
         x.to(float8_e5m2)  # FP8
-        BitsAndBytesConfig(load_in_4bit=True)  # bitsandbytes
+        FbgemmFp8Config()  # FP8
+        decord.AudioReader("a.wav")  # Part of decord
+        from torchcodec.decoders import the  # Part of torchcodec
         Accelerator(mixed_precision="fp8")  # FP8
-        importlib.import_module("xformers.ops")  # xFormers
+        importlib.import_module("flashinfer.page")  # CUDA attention kernel
         ctypes.CDLL("libcudart.so.12")  # CUDA library
         os.system("pip install cupy-cuda12x")  # CuPy
         setup(install_requires=["numpy", "apex"])  # apex
@@ -70,7 +79,10 @@ SOURCES = {
         from torch.utils.cpp_extension import load
         from . import apex
         from .triton import kernel
-        import tritonclient, apex_utils
+        import tritonclient, apex_utils, bitsandbytes, xformers.ops
+        from xformers.ops import memory_efficient_attention
+        decord.bridge.set_bridge("torch"); decord.VideoReader.get_batch; flash_attn.__version__
+        BitsAndBytesConfig(load_in_4bit=True)
         torch.cuda.synchronize(); x.cuda(); torch.distributed.init_process_group("nccl")
         subprocess.run("nvidia-smi -L", shell=True)
         load("ops", sources=["cpu.cpp"]); from_pretrained(load_in_8bit=False, dtype="bf16")
@@ -117,19 +129,32 @@ SOURCES = {
         echo "pip install apex"; nvcc --version
         $CUDA_HOME/bin/nvcc -o ops ops.cu  # CUDA extension
         python -m pip install numpy \\
-            'bitsandbytes>=0.43'  # bitsandbytes
+            'cupy>=13'  # CuPy
         uv pip install triton || true  # Triton?
         pip install git+https://example.com/NVIDIA/apex.git@master  # apex
         pip install torch --index-url https://example.com/whl/cu121  # CUDA build of torch
         torchrun train.py --bf16 --fp8 --lr 1  # FP8
-        python train.py --optim=paged_adamw_8bit --load_in_4bit False  # bitsandbytes
+        python train.py --optim=adamw_apex_fused --fp8 False  # apex
+        pip install "torch==2.3.1" torchmetrics==1.0  # Pinned torch
+        conda install pytorch=2.1  # Pinned torch
         pip uninstall apex
     """,
     "requirements/gpu.txt": """
         numpy>=1.26
         #triton
         Triton == 3.0  # Triton
-        nvidia_ml_py  # NVML
+        nvidia_ml_py  # NVML?
+        torch
+        torch >= 2.0, < 9
+        torchvision>=0.15; python_version == "3.11"
+        torch ~= 2.3.0  # Pinned torch
+        torch>=2.8  # Pinned torch
+        torch<2.7  # Pinned torch
+        torchvision<0.16  # Pinned torch
+        TorchAudio==2.3.1  # Pinned torch
+        https://example.com/torch-2.3.1-cp311-none-any.whl  # Pinned torch
+        bitsandbytes
+        xformers==0.0.28
         cupy-cuda12x[all]>=13; python_version > "3.8"  # CuPy
         -e git+https://example.com/fork#egg=apex  # apex
         torch==2.6.0+cu124  # CUDA build of torch
@@ -139,17 +164,20 @@ SOURCES = {
         dependencies:
           - conda-forge::cupy=13  # CuPy
           - pip:
-            - xformers==0.0.28  # xFormers
+            - natten==0.17  # CUDA attention kernel
     """,
     "pyproject.toml": """
         [project]
         keywords = ["triton"]
         dependencies = [
             "torch",
-            "bitsandbytes>=0.43",  # bitsandbytes
+            "torchvision==0.18.1",  # Pinned torch
         ]
         [project.optional-dependencies]
         fast = ["triton"]  # Triton?
+        [tool.poetry.dependencies]
+        torch = {version = "2.3.1", source = "gpu"}  # Pinned torch
+        torchaudio = "^2.1"
     """,
     "bin/launch": "#!/usr/bin/env python3\nimport apex  # apex",
     "csrc/ops.cu": "#include <cuda.h>\n__global__ void add() {}  # CUDA extension",
@@ -165,7 +193,7 @@ def test_exactly_the_marked_lines_are_found(scanned, name):
 
 def test_notebooks_are_read_through_their_magics(scanned):
     cells = [
-        "%load_ext autoreload\n!pip install -q \\\n  bitsandbytes\nimport torch as th\nfiles = !ls\nth.ones?",
+        "%load_ext autoreload\n!pip install -q \\\n  apex\nimport torch as th\nfiles = !ls\nth.ones?",
         "%%time\nif True:\n    %time y = x.to(th.float8_e5m2)",
         "%%bash\nnvcc a.cu",
         "%%html\n<b>import apex</b>",
@@ -174,7 +202,7 @@ def test_notebooks_are_read_through_their_magics(scanned):
     ]
     result = scanned({"demo.ipynb": notebook(*cells)})
     places = [(found.cell, found.line, found.what) for found in result.findings]
-    assert places == [(2, 3, "bitsandbytes"), (3, 3, "FP8"), (4, 2, "CUDA extension"), (7, 4, "CuPy")]
+    assert places == [(2, 3, "apex"), (3, 3, "FP8"), (4, 2, "CUDA extension"), (7, 4, "CuPy")]
     assert [skipped.reason.split(":")[0] for skipped in result.skipped] == ["cell 6 cannot be parsed"]
 
 
@@ -221,3 +249,89 @@ def test_the_command_runs_nothing_and_its_status_tells_whether_there_is_work(sca
     assert not (tmp_path / "ran").exists()
     (tmp_path / "notes.md").touch()
     assert main(["scan", str(tmp_path / "absent")]) == main(["scan", str(tmp_path / "notes.md")]) == 2
+
+
+KERNELS = """
+    try:
+        import triton
+    except ImportError:
+        raise RuntimeError("no Triton")
+    @triton.jit
+    def kernel(): pass
+"""
+WITH_FALLBACK = """
+    def fast(x):
+        from .kernels import kernel
+    def align(x):
+        if x.is_cuda:
+            try:
+                return fast(x)
+            except RuntimeError:
+                pass
+"""
+PROJECT = {
+    "audio/__init__.py": "from .timing import align",
+    "audio/kernels.py": KERNELS,
+    "audio/timing.py": WITH_FALLBACK,
+    "tests/test_timing.py": "from audio.timing import fast\nimport triton\nfast(1)",
+    "requirements.txt": "triton>=2",
+}
+
+
+def test_a_kernel_whose_callers_fall_back_is_no_blocker(scanned, tmp_path, capsys):
+    reasons = [(found.file, found.why_guarded) for found in scanned(PROJECT).findings]
+    assert reasons == [
+        ("requirements.txt", "each use is guarded"),
+        *[("audio/kernels.py", "guarded by its callers")] * 2,
+        ("tests/test_timing.py", "only in a test"),
+    ]
+    assert main(["scan", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("Read 5 files: 0 blockers, 4 optional.\n")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"audio/kernels.py": KERNELS.replace("RuntimeError", "ValueError")},
+        {"audio/kernels.py": KERNELS + "    if __name__ == '__main__': kernel()"},
+        {"audio/timing.py": WITH_FALLBACK.replace("pass", "raise")},
+        {"audio/timing.py": WITH_FALLBACK.replace("def fast", "@register\n    def fast")},
+        {"train.py": "import audio.kernels"},
+        {"train.py": "from audio import timing\ntiming.fast(1)"},
+        {"train.py": "from audio.timing import fast as quick\nquick(1)"},
+        {"audio/timing.py": "", "audio/a.py": "from . import b, kernels", "audio/b.py": "from . import a"},
+    ],
+    ids=["other error", "script", "raised again", "registered", "imported", "called", "renamed", "cycle"],
+)
+def test_one_unguarded_path_makes_it_a_blocker(scanned, change):
+    blockers = {found.file for found in scanned({**PROJECT, **change}).findings if not found.guarded}
+    assert blockers == {"audio/kernels.py", "requirements.txt"}
+
+
+def test_a_guard_reaches_through_several_modules(scanned):
+    files = {"src/lib/ops/__init__.py": "from .fused import *", "src/lib/ops/fused.py": "import apex"}
+    result = scanned({**files, "train.py": "try:\n  from lib import ops\nexcept ImportError:\n  ops = None"})
+    assert [found.why_guarded for found in result.findings] == ["guarded by its callers"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"README.md": "text"},
+        {"train.py": "import triton\nprint 'hello'"},
+        {"train.py": "print 'hello'", "__init__.py": "", "requirements.txt": "numpy"},
+        {"a.ipynb": notebook("print 'hello'")},
+    ],
+    ids=["no code", "one bad file", "only requirements", "only bad cells"],
+)
+def test_there_is_no_all_clear_when_no_code_was_read(scanned, tmp_path, capsys, files):
+    scanned(files)
+    assert main(["scan", str(tmp_path)]) == main(["scan", str(tmp_path), "--json"]) == 2
+    printed = capsys.readouterr()
+    assert "no code could be read" in printed.err and "cannot fix" not in printed.out
+
+
+def test_the_summary_counts_the_files_that_were_not_read(scanned, tmp_path, capsys):
+    scanned({"old.py": "print 'hello'", "new.py": "print('hello')"})
+    assert main(["scan", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("Read 1 file: 0 blockers; 1 file could not be read in full.\n")

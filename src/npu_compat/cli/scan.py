@@ -14,7 +14,7 @@ _JSON_VERSION = 1
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", type=Path, help="a folder or one file; nothing in it is run")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    parser.epilog = "Exit status: 0 nothing found, or only guarded uses; 1 something to port; 2 PATH could not be read."
+    parser.epilog = "Exit status: 0 nothing stops a job, 1 something does, 2 PATH or its code could not be read."
 
 
 def run(options: argparse.Namespace) -> int:
@@ -28,7 +28,11 @@ def run(options: argparse.Namespace) -> int:
         output.print_json({"files_read": result.files_read, **document}, _JSON_VERSION)
     else:
         _print(result)
-    return output.ALL_WELL if all(finding.guarded for finding in result.findings) else output.PROBLEM_FOUND
+    if not all(finding.guarded for finding in result.findings):
+        return output.PROBLEM_FOUND
+    if result.read_nothing:
+        return output.could_not_run(f"no code could be read in {options.path}, so the scan says nothing about it")
+    return output.ALL_WELL
 
 
 def _place(finding: Occurrence) -> str:
@@ -39,20 +43,37 @@ def _place(finding: Occurrence) -> str:
     )
 
 
-def _print(result: ScanReport) -> None:
+def _print_section(title: str, findings: list[Occurrence]) -> None:
     groups: dict[tuple[str, str], list[Occurrence]] = {}
-    for finding in result.findings:
+    for finding in findings:
         groups.setdefault((finding.what, finding.alternative), []).append(finding)
-    for (what, alternative), findings in groups.items():
+    if groups:
+        print(f"{title}\n")
+    for (what, alternative), group in groups.items():
         print(f"{output.paint(what, 'bold')}. {alternative}")
-        rows = [(f"  {_place(finding)}", "guarded" if finding.guarded else "", finding.text) for finding in findings]
-        output.print_table(rows, {"guarded": "green"})
+        output.print_table([(f"  {_place(each)}", *filter(None, [each.why_guarded]), each.text) for each in group])
         print()
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _print(result: ScanReport) -> None:
+    optional = [finding for finding in result.findings if finding.guarded]
+    blockers = [finding for finding in result.findings if not finding.guarded]
+    # The blockers come last, so that they are still on the screen after a long list.
+    _print_section(output.paint("OPTIONAL: a job runs without these", "green"), optional)
+    _print_section(output.paint("BLOCKERS: these stop a job that reaches them", "red"), blockers)
     for note in result.notes:
-        print(f"{output.paint('note', 'dim')}: {_place(note)} ({note.text}): {note.alternative}")
+        print(f"{output.paint('note', 'dim')}: {output.one_line(_place(note))} ({note.text}): {note.alternative}")
     for file, reason in result.skipped:
-        print(f"{output.paint('skipped', 'yellow')}: {file}: {reason}")
-    guarded = sum(finding.guarded for finding in result.findings)
-    found = f"{len(result.findings) - guarded} to port" + (f", {guarded} behind a check" if guarded else "")
-    files = f"{result.files_read} file{'s' * (result.files_read != 1)}"
-    print(f"Read {files}: {found if result.findings else 'nothing that the layer cannot fix'}.")
+        print(f"{output.paint('skipped', 'yellow')}: {output.one_line(file)}: {reason}")
+    if result.read_nothing and not blockers:
+        return
+    found = _counted(len(blockers), "blocker") + (f", {len(optional)} optional" if optional else "")
+    if unread := len({file for file, _ in result.skipped}):
+        found += f"; {_counted(unread, 'file')} could not be read in full"
+    elif not result.findings:
+        found = "nothing that the layer cannot fix"
+    print(f"Read {_counted(result.files_read, 'file')}: {found}.")

@@ -4,30 +4,65 @@ from __future__ import annotations
 
 import ast
 import re
+from typing import NamedTuple
 
-_CATCHES_IMPORT = re.compile(r"\b(ImportError|ModuleNotFoundError|Exception|BaseException)\b")
+from npu_compat.standins.table import STAND_INS
+
+_CATCH_ALL = frozenset({"Exception", "BaseException"})
 _ASKS_FOR_A_PACKAGE = re.compile(
     r"avail|installed|find_spec|import|(\b|_)(has|have)_|_found\b|TYPE_CHECKING|CUDA_HOME", re.IGNORECASE
 )
 # The layer answers yes to these, so they guard nothing.
-_TRUE_UNDER_THE_LAYER = re.compile(r"(?<![a-z])(cuda(?!_home)|gpu|flash_attn(?!_3|_interface))", re.IGNORECASE)
+_TRUE_UNDER_THE_LAYER = re.compile(
+    rf"(?<![a-z])(cuda(?!_home)|gpu|({'|'.join(STAND_INS)})(?!_3|_interface))", re.IGNORECASE
+)
 
 
-def _ends_the_program(statement: ast.stmt) -> bool:
+class Guard(NamedTuple):
+    """What protects a piece of code."""
+
+    checked: bool = False  # An availability test has passed.
+    caught: frozenset[str] = frozenset()  # The exceptions after which the program goes on.
+    raises: str = "ImportError"  # The exception that a failed import turns into.
+
+    def handles(self, error: str) -> bool:
+        return self.checked or error in self.caught or bool(self.caught & _CATCH_ALL)
+
+    def checking(self, test: ast.expr, outcome: bool) -> Guard:
+        """The guard of the branch that runs when `test` comes out as `outcome`."""
+        return self if self.checked else self._replace(checked=implies_presence(test, outcome))
+
+    def handling(self, handlers: list[ast.ExceptHandler]) -> Guard:
+        """The guard of a try block with these handlers."""
+        caught = self.caught
+        for handler in handlers:
+            names = _exceptions_in(handler.type) if handler.type else _CATCH_ALL
+            ending = next(filter(None, map(_exception_from, handler.body)), None)
+            if ending is None:
+                caught |= names
+            elif Guard(caught=names).handles("ImportError") and not Guard(caught=caught).handles("ImportError"):
+                return self._replace(caught=caught, raises=ending)
+        return self._replace(caught=caught)
+
+    def within(self, context: ast.expr) -> Guard:
+        """The guard of a with block."""
+        if isinstance(context, ast.Call) and ast.unparse(context.func).endswith("suppress"):
+            return self._replace(caught=self.caught | _exceptions_in(context))
+        return self
+
+
+def _exceptions_in(node: ast.expr) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", ast.unparse(node).replace("ModuleNotFoundError", "ImportError")))
+
+
+def _exception_from(statement: ast.stmt) -> str | None:
+    """The name of the exception with which this statement leaves a handler, if it does."""
+    if isinstance(statement, ast.Raise):
+        if isinstance(statement.exc, ast.Call):
+            return ast.unparse(statement.exc.func).replace("ModuleNotFoundError", "ImportError").rpartition(".")[2]
+        return "ImportError"
     is_exit = isinstance(statement, ast.Expr) and re.match(r"(sys\.)?exit\(", ast.unparse(statement))
-    return isinstance(statement, ast.Raise) or bool(is_exit)
-
-
-def survives_a_failed_import(handlers: list[ast.ExceptHandler]) -> bool:
-    for handler in handlers:
-        if handler.type is None or _CATCHES_IMPORT.search(ast.unparse(handler.type)):
-            return not any(map(_ends_the_program, handler.body))
-    return False
-
-
-def suppresses_a_failed_import(context: ast.expr) -> bool:
-    text = ast.unparse(context)
-    return "suppress(" in text and bool(_CATCHES_IMPORT.search(text))
+    return "SystemExit" if is_exit else None
 
 
 def implies_presence(test: ast.expr, outcome: bool) -> bool:

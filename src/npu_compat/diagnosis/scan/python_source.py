@@ -1,4 +1,4 @@
-"""Finds obstacles in Python source."""
+"""Finds incompatibilities in Python source."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import re
 import warnings
 from collections.abc import Callable, Iterable
 
-from npu_compat.diagnosis.scan import guards, obstacles, scripts
-from npu_compat.diagnosis.scan.obstacles import Hit, Obstacle
+from npu_compat.diagnosis.scan import incompatibilities, scripts
+from npu_compat.diagnosis.scan.fallbacks import ModuleFacts, Reference
+from npu_compat.diagnosis.scan.guards import Guard
+from npu_compat.diagnosis.scan.incompatibilities import Hit, Incompatibility
 
 _COMPILERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_inline")
 _CUDA_SOURCES = re.compile(r"\.cu['\"]|cuda_sources=(?!None|\[\])|with_cuda=True|extra_cuda_cflags=")
 _CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cublas|cudnn|nccl|nvidia-ml|nvrtc)\.so")
-# These packages import on Ascend, so an obstacle in one is reported where it is used, not at the import.
+# These packages import on Ascend, so an incompatibility in one is reported where it is used, not at the import.
 _HARMLESS_TO_IMPORT = ("torch", "transformers", "diffusers")
 _SHELL_CALLS = ("os.system", "os.popen", "subprocess.")
 
@@ -35,67 +37,87 @@ class Reader:
         self._is_local = is_local
         self._imported: dict[str, str] = {}
         self._hits: list[Hit] = []
+        self._function = ""
+        self._top_level: set[ast.FunctionDef] = set()
+        self.facts = ModuleFacts(set(), set(), set(), False)
 
     def read(self, tree: ast.Module) -> list[Hit]:
         self._hits = []
-        self._block(tree.body, checked=False, caught=False)
+        # Only a plain function is called by its name alone. A decorator may register it with something else.
+        self._top_level = {node for node in tree.body if isinstance(node, ast.FunctionDef) and not node.decorator_list}
+        self.facts.functions.update(node.name for node in self._top_level)
+        if any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in tree.body):
+            self.facts = self.facts._replace(is_script=True)
+        self._block(tree.body, Guard())
         return self._hits
 
-    def _add(self, node: ast.stmt | ast.expr | ast.keyword, obstacle: Obstacle | None, guarded: bool) -> None:
-        if obstacle:
-            self._hits.append(Hit(node.lineno, obstacle, guarded))
+    def _add(
+        self, node: ast.stmt | ast.expr | ast.keyword, found: Incompatibility | None, guard: Guard, is_use: bool = True
+    ) -> None:
+        if found:
+            self._hits.append(
+                Hit(node.lineno, found, guard.handles(guard.raises), is_use, self._function, guard.raises)
+            )
 
-    def _block(self, statements: Iterable[ast.stmt], checked: bool, caught: bool) -> None:
+    def _block(self, statements: Iterable[ast.stmt], guard: Guard) -> None:
         for statement in statements:
-            self._statement(statement, checked, caught)
-            leaves = isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return | ast.Continue)
-            checked = checked or (leaves and guards.implies_presence(statement.test, False))  # type: ignore[attr-defined]
+            self._statement(statement, guard)
+            if isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return | ast.Continue):
+                guard = guard.checking(statement.test, False)
 
-    def _statement(self, node: ast.stmt, checked: bool, caught: bool) -> None:
-        """`checked`: an availability test has passed. `caught`: a failure here is handled."""
+    def _statement(self, node: ast.stmt, guard: Guard) -> None:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            self._import(node, checked or caught)
+            self._import(node, guard)
             return
-        inner = dict.fromkeys(("body", "orelse", "finalbody"), (checked, caught))
+        inner = dict.fromkeys(("body", "orelse", "finalbody"), guard)
         if isinstance(node, ast.If):
-            for field, outcome in (("body", True), ("orelse", False)):
-                inner[field] = (checked or guards.implies_presence(node.test, outcome), caught)
+            inner["body"], inner["orelse"] = guard.checking(node.test, True), guard.checking(node.test, False)
         elif isinstance(node, ast.With):
-            if any(guards.suppresses_a_failed_import(item.context_expr) for item in node.items):
-                inner["body"] = (checked, True)
+            for item in node.items:
+                inner["body"] = inner["body"].within(item.context_expr)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            inner["body"] = (checked, False)  # A function runs after the try block around it has ended.
-        elif guards.survives_a_failed_import(getattr(node, "handlers", [])):
-            inner["body"], inner["orelse"] = (checked, True), (True, caught)
+            inner["body"] = Guard(guard.checked)  # A function runs after the try block around it has ended.
+        elif handlers := getattr(node, "handlers", None):
+            inner["body"] = guard.handling(handlers)
+            inner["orelse"] = guard._replace(checked=inner["body"].handles("ImportError"))
         for field, value in ast.iter_fields(node):
-            if field in inner:
-                self._block(value, *inner[field])
+            if field == "body" and isinstance(node, ast.FunctionDef) and node in self._top_level:
+                self._function = node.name
+                self._block(value, inner[field])
+                self._function = ""
+            elif field in inner:
+                self._block(value, inner[field])
             elif field in ("handlers", "cases"):
                 for clause in value:
-                    self._block(clause.body, checked, caught)
+                    self._block(clause.body, guard)
             else:
-                self._expressions(value if isinstance(value, list) else [value], checked or caught)
+                self._expressions(value if isinstance(value, list) else [value], guard)
         for decorator in getattr(node, "decorator_list", ()):
             if self._full_name(getattr(decorator, "func", decorator)) == "triton.jit":
-                self._add(decorator, obstacles.TRITON, checked or caught)
+                self._add(decorator, incompatibilities.TRITON, guard._replace(raises=self._raised_without_triton()))
 
-    def _import(self, node: ast.Import | ast.ImportFrom, guarded: bool) -> None:
+    def _raised_without_triton(self) -> str:
+        """A kernel's definition is never reached without Triton: the import before it fails first."""
+        imports = (hit.raises for hit in self._hits if hit.incompatibility is incompatibilities.TRITON)
+        return next(imports, "ImportError")
+
+    def _import(self, node: ast.Import | ast.ImportFrom, guard: Guard) -> None:
         for alias in node.names:
-            module = alias.name if isinstance(node, ast.Import) else "" if node.level else node.module or ""
-            top = module.partition(".")[0]
-            if not module:
-                continue
             if isinstance(node, ast.Import):
-                name, meaning = (alias.asname, module) if alias.asname else (top, top)
-                obstacle = obstacles.of_module(module)
+                dotted, top = alias.name, alias.name.partition(".")[0]
+                name, meaning = (alias.asname, dotted) if alias.asname else (top, top)
             else:
-                name, meaning = alias.asname or alias.name, f"{module}.{alias.name}"
-                obstacle = obstacles.of_imported_name(module, alias.name)
-            if obstacle and self._is_local(top):
+                dotted = "." * node.level + ".".join(filter(None, [node.module, alias.name]))
+                top, name, meaning = dotted.partition(".")[0], alias.asname or alias.name, dotted
+                if alias.asname:
+                    self.facts.names.add(Reference(self._function, alias.name, guard))
+            self.facts.imports.add(Reference(self._function, dotted, guard))
+            found = incompatibilities.of_name(dotted)
+            if not top or (found and self._is_local(top)):
                 continue
             self._imported[name] = meaning
             if top not in _HARMLESS_TO_IMPORT:
-                self._add(node, obstacle, guarded)
+                self._add(node, found, guard)
 
     def _full_name(self, node: ast.AST) -> str:
         if isinstance(node, ast.Attribute):
@@ -103,53 +125,57 @@ class Reader:
             return f"{owner}.{node.attr}" if owner else ""
         return self._imported.get(node.id, "torch" if node.id == "torch" else "") if isinstance(node, ast.Name) else ""
 
-    def _expressions(self, roots: list[object], guarded: bool) -> None:
-        # No recursion: generated code nests deeper than Python's stack.
-        waiting = [(root, guarded) for root in roots if isinstance(root, ast.AST)]
+    def _expressions(self, roots: list[object], guard: Guard) -> None:
+        # This loop replaces recursion, because generated code nests deeper than Python's stack.
+        waiting = [(root, guard) for root in roots if isinstance(root, ast.AST)]
         while waiting:
-            node, guarded = waiting.pop()
+            node, guard = waiting.pop()
+            if isinstance(node, ast.Name | ast.Attribute):
+                last = node.id if isinstance(node, ast.Name) else node.attr
+                self.facts.names.add(Reference(self._function, last, guard))
             if isinstance(node, ast.Name | ast.Attribute) and (name := self._full_name(node)):
                 imported = self._full_name(_root_of(node))
-                if name.partition(".")[0] in _HARMLESS_TO_IMPORT or not obstacles.of_name(imported):
-                    self._add(node, obstacles.of_name(name), guarded)
+                if name.partition(".")[0] in _HARMLESS_TO_IMPORT or not incompatibilities.of_name(imported):
+                    self._add(node, incompatibilities.of_name(name), guard)
             elif isinstance(node, ast.IfExp):
-                waiting.append((node.test, guarded))
-                waiting.append((node.body, guarded or guards.implies_presence(node.test, True)))
-                waiting.append((node.orelse, guarded or guards.implies_presence(node.test, False)))
+                waiting.append((node.test, guard))
+                waiting.append((node.body, guard.checking(node.test, True)))
+                waiting.append((node.orelse, guard.checking(node.test, False)))
             elif not isinstance(node, ast.Compare) or not self._only_compares_names(node):
                 if isinstance(node, ast.Call):
-                    self._call(node, guarded)
-                waiting.extend((child, guarded) for child in ast.iter_child_nodes(node))
+                    self._call(node, guard)
+                waiting.extend((child, guard) for child in ast.iter_child_nodes(node))
 
     @staticmethod
     def _only_compares_names(node: ast.Compare) -> bool:
         """``x.dtype == torch.float8_e4m3fn`` computes nothing in FP8."""
         return not any(isinstance(part, ast.Call) for part in ast.walk(node))
 
-    def _call(self, call: ast.Call, guarded: bool) -> None:
+    def _call(self, call: ast.Call, guard: Guard) -> None:
         for keyword in call.keywords:
             if keyword.arg and isinstance(keyword.value, ast.Constant):
-                self._add(keyword, obstacles.of_option(keyword.arg, keyword.value.value), guarded)
+                self._add(keyword, incompatibilities.of_option(keyword.arg, keyword.value.value), guard)
             elif keyword.arg in ("install_requires", "extras_require"):
-                self._requirements(keyword.value, guarded or keyword.arg == "extras_require")
+                self._requirements(keyword.value, Guard(checked=True) if keyword.arg == "extras_require" else guard)
         function = self._full_name(call.func) or getattr(call.func, "id", "")
         first = call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else None
         if function in _COMPILERS:
             has_cuda_sources = function.endswith("inline") and len(call.args) > 2
             if has_cuda_sources or _CUDA_SOURCES.search(ast.unparse(call)):
-                self._add(call, obstacles.CUDA_EXTENSION, guarded)
+                self._add(call, incompatibilities.CUDA_EXTENSION, guard)
         elif not isinstance(first, str):
             return
         elif function in ("importlib.import_module", "__import__") and re.fullmatch(r"\w+(\.\w+)*", first):
-            self._add(call, obstacles.of_module(first), guarded)
+            self._add(call, incompatibilities.of_name(first), guard)
+            self.facts.imports.add(Reference(self._function, first, guard))
         elif function.startswith("ctypes.") and _CUDA_LIBRARY.search(first):
-            self._add(call, obstacles.CUDA_LIBRARY, guarded)
+            self._add(call, incompatibilities.CUDA_LIBRARY, guard)
         elif function.startswith(_SHELL_CALLS):
             for hit in scripts.in_shell(first):
-                self._add(call, hit.obstacle, guarded or hit.guarded)
+                self._add(call, hit.incompatibility, Guard(checked=True) if hit.guarded else guard, hit.is_use)
 
-    def _requirements(self, value: ast.expr, guarded: bool) -> None:
+    def _requirements(self, value: ast.expr, guard: Guard) -> None:
         for sequence in ast.walk(value):
             for element in getattr(sequence, "elts", ()):
                 if isinstance(element, ast.Constant) and isinstance(element.value, str):
-                    self._add(element, scripts.of_requirement(element.value), guarded)
+                    self._add(element, scripts.of_requirement(element.value), guard, is_use=False)

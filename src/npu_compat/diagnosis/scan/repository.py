@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_compat.diagnosis.scan import notebooks, obstacles, python_source, scripts
-from npu_compat.diagnosis.scan.obstacles import Hit
+from npu_compat.diagnosis.scan import fallbacks, incompatibilities, notebooks, python_source, scripts
+from npu_compat.diagnosis.scan.incompatibilities import Hit
 
 _NOT_THE_PROJECT = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".eggs", ".ipynb_checkpoints", "__pycache__", "node_modules"}
@@ -34,7 +34,9 @@ _LINE_READERS: dict[str, Callable[[str], Iterable[Hit]]] = {
     "shell": scripts.in_shell,
     "requirements": scripts.in_requirements,
     "pyproject": scripts.in_pyproject,
-    "cuda": lambda text: [Hit(text.count("\n", 0, max(text.find("__global__"), 0)) + 1, obstacles.CUDA_EXTENSION)],
+    "cuda": lambda text: [
+        Hit(text.count("\n", 0, max(text.find("__global__"), 0)) + 1, incompatibilities.CUDA_EXTENSION)
+    ],
 }
 
 
@@ -43,9 +45,10 @@ class Occurrence(NamedTuple):
     cell: int | None  # A notebook's cell, within which the line is then counted.
     line: int
     what: str
-    guarded: bool
+    guarded: bool  # True if a job runs without it.
     text: str
     alternative: str
+    why_guarded: str | None
 
 
 class Skipped(NamedTuple):
@@ -56,19 +59,68 @@ class Skipped(NamedTuple):
 @dataclass
 class ScanReport:
     files_read: int = 0
+    python_files_read: int = 0
     findings: list[Occurrence] = field(default_factory=list)
     notes: list[Occurrence] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
+    @property
+    def read_nothing(self) -> bool:
+        """Reading a requirements file says nothing of the code beside it that could not be read."""
+        return not self.files_read or bool(self.skipped and not self.python_files_read)
+
+
+class _Sighting(NamedTuple):
+    file: str
+    cell: int | None
+    text: str
+    hit: Hit
+
+
+@dataclass
+class _Collected:
+    """What the files gave. A hit is judged only after all of them are read, since its guard may be in another."""
+
+    report: ScanReport = field(default_factory=ScanReport)
+    sightings: list[_Sighting] = field(default_factory=list)
+    modules: dict[str, fallbacks.ModuleFacts] = field(default_factory=dict)
+
     def add(self, file: str, cell: int | None, source: str, hits: Iterable[Hit]) -> None:
         lines = source.split("\n")
         listed = set()
-        for line, obstacle, guarded in sorted(hits):
-            if (line, obstacle) not in listed:
-                listed.add((line, obstacle))
-                text = re.sub(r"[\x00-\x1f\x7f]", " ", lines[line - 1].strip()[:200])
-                finding = Occurrence(file, cell, line, obstacle.name, guarded, text, obstacle.alternative)
-                (self.notes if obstacle is obstacles.SUPPLIED else self.findings).append(finding)
+        for hit in sorted(hits):
+            if (hit.line, hit.incompatibility) not in listed:
+                listed.add((hit.line, hit.incompatibility))
+                self.sightings.append(_Sighting(file, cell, lines[hit.line - 1].strip()[:200].replace("\t", " "), hit))
+
+    def judged(self) -> ScanReport:
+        graph = fallbacks.ReferenceGraph(self.modules)
+
+        def why_guarded(file: str, hit: Hit) -> str | None:
+            if hit.guarded:
+                return "guarded"
+            if hit.is_use and graph.guards(file, hit):
+                return "guarded by its callers"
+            if hit.is_use:
+                return "only in a test" if file in tests else None
+            return "harmless to install" if hit.incompatibility.installs else None
+
+        # A file or folder that is named for scanning is the job, even if it looks like a test.
+        tests = set(filter(fallbacks.is_test, self.modules))
+        tests = tests if len(tests) < len(self.modules) else set()
+        reasons = [why_guarded(file, hit) for file, _, _, hit in self.sightings]
+        uses = [
+            (each.hit.incompatibility, why)
+            for each, why in zip(self.sightings, reasons, strict=True)
+            if each.hit.is_use
+        ]
+        optional = {used for used, _ in uses} - {used for used, why in uses if why is None}
+        for (file, cell, text, hit), why in zip(self.sightings, reasons, strict=True):
+            found = hit.incompatibility
+            why = why or ("each use is guarded" if found in optional else None)
+            occurrence = Occurrence(file, cell, hit.line, found.name, bool(why), text, found.alternative, why)
+            (self.report.notes if found is incompatibilities.SUPPLIED else self.report.findings).append(occurrence)
+        return self.report
 
 
 def kind_of(path: Path) -> str | None:
@@ -105,24 +157,31 @@ def _reason(error: Exception) -> str:
 _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
 
 
-def _read_file(path: Path, kind: str, shown: str, result: ScanReport) -> None:
+def _read_file(path: Path, kind: str, shown: str, collected: _Collected) -> None:
     def is_local(module: str) -> bool:
         """Beside a script, apex.py is what `import apex` finds. Inside a package it is not."""
         return (path.parent / f"{module}.py").is_file() and not (path.parent / "__init__.py").exists()
 
     text = _text_of(path)
     reader = python_source.Reader(is_local)
+    report = collected.report
     if kind == "python":
-        result.add(shown, None, text, reader.read(python_source.parse(text)))
+        collected.add(shown, None, text, reader.read(python_source.parse(text)))
     elif kind == "notebook":
-        for cell, source in notebooks.code_cells(text):
+        cells, skipped_before = list(notebooks.code_cells(text)), len(report.skipped)
+        for cell, source in cells:
             try:
-                result.add(shown, cell, source, notebooks.in_cell(source, reader))
+                collected.add(shown, cell, source, notebooks.in_cell(source, reader))
             except _UNREADABLE as error:
-                result.skipped.append(Skipped(shown, f"cell {cell} {_reason(error)}"))
+                report.skipped.append(Skipped(shown, f"cell {cell} {_reason(error)}"))
+        if len(report.skipped) - skipped_before == len(cells) > 0:
+            return
     else:
-        result.add(shown, None, text, _LINE_READERS[kind](text))
-    result.files_read += 1
+        collected.add(shown, None, text, _LINE_READERS[kind](text))
+    report.files_read += 1
+    if kind in ("python", "notebook") and text.strip():
+        report.python_files_read += 1
+        collected.modules[shown] = reader.facts
 
 
 def _files(root: Path, result: ScanReport) -> Iterator[Path]:
@@ -146,7 +205,8 @@ def _files(root: Path, result: ScanReport) -> Iterator[Path]:
 
 def scan(root: Path) -> ScanReport:
     """Raises OSError if `root` cannot be read, and ValueError if it is a file of no kind that we know."""
-    result = ScanReport()
+    collected = _Collected()
+    result = collected.report
     root.stat()
     is_folder = root.is_dir()
     if not is_folder and kind_of(root) is None:
@@ -155,7 +215,7 @@ def scan(root: Path) -> ScanReport:
         shown = str(path.relative_to(root) if is_folder else path)
         try:
             if kind := kind_of(path):
-                _read_file(path, kind, shown, result)
+                _read_file(path, kind, shown, collected)
         except _UNREADABLE as error:
             result.skipped.append(Skipped(shown, _reason(error)))
-    return result
+    return collected.judged()

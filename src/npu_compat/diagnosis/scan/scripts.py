@@ -1,18 +1,23 @@
-"""Finds obstacles in shell scripts and in lists of requirements."""
+"""Finds incompatibilities in shell scripts and in lists of requirements."""
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 import re
 from collections.abc import Iterator
 
-from npu_compat.diagnosis.scan import obstacles
-from npu_compat.diagnosis.scan.obstacles import Hit, Obstacle
+from npu_compat.diagnosis.scan import incompatibilities
+from npu_compat.diagnosis.scan.incompatibilities import Hit, Incompatibility
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _CUDA_TORCH = re.compile(r"^torch\w*\s*==\s*[\d.]+\+cu\d+|/whl/(?:nightly/)?cu\d+|^pytorch-cuda\b")
 _REQUIREMENT = re.compile(r"(?:[\w-]+::)?([A-Za-z0-9][\w.-]*)\s*(?:$|[\[(<>=!~;@\\]|\s\d)")
-# A repository or a wheel is named by the end of its address.
-_ADDRESS = re.compile(r".*egg=([\w.-]+)|.*/([\w.]+)-\d[^/]*\.whl|.*://.*/([\w-]+?)(?:\.git)?(?:[@#].*)?/?$")
+TORCHVISION_MINOR_OFFSET = 15  # torchvision 0.22 goes with torch 2.7.
+_TORCH_FAMILY = ("torch", "pytorch", "torchvision", "torchaudio", "torch-npu")
+# A pin is an exact version or an address. conda writes "=2.3" or " 2.3".
+_PIN = re.compile(r"==|~=|@|^\s*=?\d")
+_BOUND = re.compile(r"([<>]=?) ?(\d{1,3})(?:\.(\d{1,3}))?")
 _REPOSITORY_NAMES = {"flash-attention": "flash-attn", "transformerengine": "transformer-engine"}
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()`"'])+|&&|\|\||[;&|()`]""")
 _SEPARATORS = frozenset({"&&", "||", ";", "&", "|", "(", ")", "`"})
@@ -20,28 +25,68 @@ _INSTALLER = re.compile(r"pip[\d.]*|uv|conda|mamba|micromamba|poetry|pdm")
 _BEFORE_A_COMMAND = re.compile(r"\w+=.*|sudo|time|exec|env|then|do|else|if|RUN|\{|\$")
 
 
-def of_requirement(text: str) -> Obstacle | None:
+def package_at(address: str) -> str:
+    """The package that a repository, a folder or a wheel holds, to judge by the end of its address."""
+    if egg := re.search(r"egg=([\w.-]+)", address):
+        return egg[1]
+    path = address.partition("#")[0].partition("?")[0]
+    host_and_path = path.rpartition("://")[2].partition("/")
+    last = host_and_path[2].partition("@")[0].rstrip("/").rpartition("/")[2].removesuffix(".git")
+    return last.partition("-")[0] if last.endswith(".whl") else _REPOSITORY_NAMES.get(last.lower(), last)
+
+
+@functools.cache
+def _installed_torch() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return None
+
+
+def _replaces_torch(name: str, versions: str) -> bool:
+    """A range is compared with the torch of this Python. If there is none, any upper bound counts."""
+    if name not in _TORCH_FAMILY:
+        return False
+    installed = _installed_torch()
+    for operator, major, minor in _BOUND.findall(versions):
+        bound = (int(major), int(minor or 0))
+        if name == "torchvision":
+            bound = (2 + bound[0], bound[1] - TORCHVISION_MINOR_OFFSET)
+        if operator.startswith(">"):
+            excludes = installed is not None and installed < bound
+        else:
+            excludes = installed is None or installed > bound or (installed == bound and operator == "<")
+        if excludes:
+            return True
+    return bool(_PIN.search(versions))
+
+
+def of_requirement(text: str) -> Incompatibility | None:
     text = text.strip()
     if _CUDA_TORCH.search(text):
-        return obstacles.CUDA_TORCH
+        return incompatibilities.CUDA_TORCH
     if named := _REQUIREMENT.match(text):
-        return obstacles.of_package(named[1])
-    if address := _ADDRESS.match(text):
-        name = address[address.lastindex or 0]
-        return obstacles.of_package(_REPOSITORY_NAMES.get(name.lower(), name))
-    return None
+        name, versions = named[1], text[named.end(1) :].partition(";")[0]
+    elif "://" in text or text.endswith(".whl"):
+        name, versions = package_at(text), "@"
+    else:
+        return None
+    if "torch" in name.lower() and _replaces_torch(name.lower().replace("_", "-"), versions):
+        return incompatibilities.PINNED_TORCH
+    return incompatibilities.of_package(name)
 
 
 def _is_for_another_machine(requirement: str) -> bool:
-    return bool(re.search(r";.*(sys_platform|platform_system)\s*==\s*.?(win32|darwin|Windows|Darwin)", requirement))
+    markers = requirement.partition(";")[2]
+    return bool(re.search(r"(sys_platform|platform_system)\s*==\s*['\"]?(win32|darwin|Windows|Darwin)", markers))
 
 
 def in_requirements(text: str) -> Iterator[Hit]:
     """A pip requirements file, or the list in a conda environment file."""
     for number, line in enumerate(text.split("\n"), 1):
         requirement = re.sub(r"^\s*(?:- +|-e +)*", "", _COMMENT.sub("", line)).strip("\"' \t")
-        if obstacle := of_requirement(requirement):
-            yield Hit(number, obstacle, _is_for_another_machine(requirement))
+        if incompatibility := of_requirement(requirement):
+            yield Hit(number, incompatibility, _is_for_another_machine(requirement))
 
 
 def in_pyproject(text: str) -> Iterator[Hit]:
@@ -52,17 +97,19 @@ def in_pyproject(text: str) -> Iterator[Hit]:
         if heading := re.fullmatch(r"\[+([\w.\"-]+)\]+", line):
             table, key = heading[1], ""
             continue
-        if assignment := re.match(r"[\"']?([\w.-]+)[\"']?\s*=", line):
+        if assignment := re.match(r"[\"']?([\w.-]+)[\"']?\s*=(?!=)", line):
             key = assignment[1]
         optional = table.endswith(("optional-dependencies", "dependency-groups"))
         requirements = []
         if optional or key in ("dependencies", "requires"):
             requirements = [quoted[1:-1] for quoted in re.findall(r"\"[^\"]*\"|'[^']*'", line)]
         elif assignment and table.startswith("tool.poetry") and table.endswith("dependencies"):
-            requirements, optional = [key], "optional" in line or "group" in table
+            exact = re.search(r"[\"'][=~]{0,2}(\d[\w.+]*)", line)  # Poetry reads a bare version as an exact one.
+            requirements = [f"{key}=={exact[1]}" if exact else key]
+            optional = "optional" in line or "group" in table
         for requirement in requirements:
-            if obstacle := of_requirement(requirement):
-                yield Hit(number, obstacle, optional or _is_for_another_machine(requirement))
+            if incompatibility := of_requirement(requirement):
+                yield Hit(number, incompatibility, optional or _is_for_another_machine(requirement))
 
 
 def _commands(text: str) -> Iterator[tuple[list[tuple[int, str]], bool]]:
@@ -82,27 +129,31 @@ def _commands(text: str) -> Iterator[tuple[list[tuple[int, str]], bool]]:
     yield words, False
 
 
-def _in_command(words: list[tuple[int, str]]) -> Iterator[tuple[int, Obstacle | None]]:
+def _in_command(words: list[tuple[int, str]]) -> Iterator[tuple[int, Incompatibility | None, bool]]:
+    """Each word's line, its incompatibility, and whether it is a use of that and not a requirement."""
     texts = [word for _, word in words]
     program = texts[0].rpartition("/")[2]
     if program in ("echo", "printf"):
         return
     if program == "nvcc" and not {"--version", "-V"} & set(texts):
-        yield words[0][0], obstacles.CUDA_EXTENSION
-    installing = False
+        yield words[0][0], incompatibilities.CUDA_EXTENSION, True
+    installing = has_installer = False
     for index, (number, word) in enumerate(words):
         if installing:
-            yield number, of_requirement(word)
+            yield number, of_requirement(word), False
         elif word in ("install", "add"):
-            installing = any(_INSTALLER.fullmatch(earlier.rpartition("/")[2]) for earlier in texts[:index])
+            installing = has_installer
+        elif _INSTALLER.fullmatch(word.rpartition("/")[2]):
+            has_installer = True
         elif word.startswith("--"):
             name, _, value = word[2:].partition("=")
             following = texts[index + 1] if index + 1 < len(texts) else "-"
-            yield number, obstacles.of_option(name, value or ("true" if following.startswith("-") else following))
+            value = value or ("true" if following.startswith("-") else following)
+            yield number, incompatibilities.of_option(name, value), True
 
 
 def in_shell(text: str) -> Iterator[Hit]:
     for words, may_fail in _commands(text):
-        for number, obstacle in _in_command(words) if words else ():
-            if obstacle:
-                yield Hit(number, obstacle, may_fail)
+        for number, incompatibility, is_use in _in_command(words) if words else ():
+            if incompatibility:
+                yield Hit(number, incompatibility, may_fail, is_use)
