@@ -12,8 +12,8 @@ from support import REPOSITORY
 PACKAGE = REPOSITORY / "src" / "npu_compat"
 # Each may import only those after it. The emulator stands apart.
 ORDER = [
-    *("__main__", "cli", "selftest", "__init__", "_layer", "catalog", "diagnosis", "integrations", "standins"),
-    *("patches", "attention", "kernels", "video", "checkpoint", "processes", "ascend", "emulator", "core"),
+    *("__main__", "cli", "install", "selftest", "__init__", "_layer", "catalog", "diagnosis", "integrations"),
+    *("standins", "patches", "attention", "kernels", "video", "checkpoint", "processes", "ascend", "emulator", "core"),
 ]
 FILES = sorted(PACKAGE.rglob("*.py"))
 

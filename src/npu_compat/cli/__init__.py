@@ -15,6 +15,7 @@ from npu_compat.cli import terminal
 # Each has a module of the same name here, with configure(parser) and run(options) -> exit status.
 _COMMANDS = {
     "run": "run a script or command with the layer on, on real or emulated cards",
+    "install": "install a project's requirements with pip, and keep torch and torch_npu",
     "devices": "list the cards",
     "doctor": "check the driver, CANN, torch and the libraries around them",
     "selftest": "check that the cards compute what npu_compat relies on",

@@ -1,0 +1,171 @@
+"""Decides what becomes of each requirement. It runs in pip's process, and uses pip's copy of ``packaging``."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pip._vendor.packaging.requirements import Requirement
+from pip._vendor.packaging.utils import canonicalize_name
+from pip._vendor.packaging.version import Version
+
+from npu_compat.diagnosis.scan import incompatibilities
+from npu_compat.diagnosis.scan.scripts import TORCHVISION_MINOR_OFFSET
+from npu_compat.standins.table import STAND_INS
+
+NEVER_CHANGED = ("torch", "torch-npu")
+_BUILT_FOR_ONE_TORCH = ("torchvision", "torchaudio")
+_STAND_INS = {row.distribution: row for row in STAND_INS.values()}
+_LAST_TORCHAUDIO = (2, 11)  # Its installation page says that it works with every later torch.
+_ARM_WHEELS_NEED_CUDA = (2, 11)  # Before this torch, the aarch64 wheels with no local version were CPU builds.
+
+
+class Offer(NamedTuple):
+    """A file that the user's indexes have for this Python."""
+
+    version: str
+    filename: str
+
+
+class Decision(NamedTuple):
+    replacement: str | None  # What pip gets in the requirement's place.
+    reason: str | None  # None if the requirement is met all the same.
+
+
+def _installed(name: str) -> Version | None:
+    try:
+        return Version(importlib.metadata.version(name))
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _dependencies_of(name: str) -> list[Requirement]:
+    requirements = map(Requirement, importlib.metadata.requires(name) or ())
+    return [each for each in requirements if each.marker is None or each.marker.evaluate({"extra": ""})]
+
+
+def _admits(requirement: Requirement, version: Version) -> bool:
+    """A CPU build meets "==2.7.1+cpu" whether or not its version says so."""
+    candidates = (version, Version(f"{version.public}+{version.local or 'cpu'}"))
+    return not requirement.url and any(requirement.specifier.contains(each, prereleases=True) for each in candidates)
+
+
+def _cuda_only_reason(requirement: Requirement, parent: str | None) -> str | None:
+    name = canonicalize_name(requirement.name)
+    # Huawei publishes its own apex, and its triton-ascend may depend on triton.
+    origin = f"{parent} {requirement.specifier} {(requirement.url or '').rpartition('/')[2]}"
+    if name in ("apex", "triton") and "ascend" in origin:
+        return None
+    if found := incompatibilities.of_package(name):
+        return None if found.installs else f"It needs an NVIDIA card. {found.alternative}"
+    return (
+        "It needs an NVIDIA card." if name.startswith("nvidia-") or name in ("cuda-toolkit", "cuda-bindings") else None
+    )
+
+
+class Policy:
+    def __init__(self, offers: Callable[[str], list[Offer]]) -> None:
+        self._offers = offers
+        self._kept = {name: version for name in NEVER_CHANGED if (version := _installed(name))}
+        self._torch = self._kept.get("torch")
+        needs = [(name, each) for name in self._kept for each in _dependencies_of(name)]
+        self._is_cuda_torch = any(each.name.startswith(("nvidia-", "cuda-")) for _, each in needs)
+        # torch's own dependencies, such as sympy==1.13.1, with the package that has each.
+        self._needs = {
+            canonicalize_name(each.name): (owner, each.specifier)
+            for owner, each in needs
+            if each.specifier and not self.is_handled(each, owner)
+        }
+
+    def constraints(self) -> list[str]:
+        """These hold torch in place even if a requirement gets past `decide`."""
+        pins = [f"{name}==={version}" for name, version in self._kept.items()]
+        return pins + [f"{name}{specifier}" for name, (_, specifier) in self._needs.items()]
+
+    def is_handled(self, requirement: Requirement, parent: str | None) -> bool:
+        """Whether pip never sees this requirement as it is written."""
+        name = canonicalize_name(requirement.name)
+        is_ours = name in (*NEVER_CHANGED, *_BUILT_FOR_ONE_TORCH, *_STAND_INS)
+        return is_ours or _cuda_only_reason(requirement, parent) is not None
+
+    def needs_newer_torch(self, requirement: Requirement) -> bool:
+        if self._torch is None or canonicalize_name(requirement.name) != "torch" or _admits(requirement, self._torch):
+            return False
+        lowest = (each.version for each in requirement.specifier if each.operator in (">=", ">", "==", "~="))
+        return any(Version(version.removesuffix(".*")).release > self._torch.release for version in lowest)
+
+    def decide(self, requirement: Requirement, parent: str | None) -> Decision | None:
+        """None leaves the requirement to pip. `parent` is the package that has it, or None for the user's own."""
+        name = canonicalize_name(requirement.name)
+        if name in NEVER_CHANGED:
+            return self._keep(name, requirement)
+        if name in _BUILT_FOR_ONE_TORCH:
+            return self._match_torch(name, requirement)
+        if name in _STAND_INS:
+            return self._supply(name)
+        if reason := _cuda_only_reason(requirement, parent):
+            return Decision(None, reason)
+        if name in self._needs:
+            owner, needed = self._needs[name]
+            pins = [each.version for each in requirement.specifier if each.operator == "==" and "*" not in each.version]
+            if pins and not needed.contains(pins[0], prereleases=True):
+                return Decision(f"{name}{needed}", f"{owner} {self._kept[owner]} needs {name}{needed}, which is used.")
+        return None
+
+    def _keep(self, name: str, requirement: Requirement) -> Decision:
+        if name not in self._kept:
+            return Decision(
+                None, f"{name} is NOT installed. It must match CANN: `npu-compat doctor` names the version."
+            )
+        if _admits(requirement, self._kept[name]):
+            return Decision(None, None)
+        risk = " This asks for a newer one, so some code may fail." if self.needs_newer_torch(requirement) else ""
+        return Decision(None, f"The installed {name} {self._kept[name]} stays, as it must match CANN.{risk}")
+
+    def _supply(self, name: str) -> Decision:
+        if not _STAND_INS[name].video or _installed("av"):
+            return Decision(None, "npu_compat supplies it.")
+        if self._offers("av"):
+            return Decision("av", "npu_compat supplies it through PyAV (av), which is installed in its place.")
+        return Decision(None, "npu_compat supplies it through PyAV (av), which is NOT installed: no index has it.")
+
+    def _match_torch(self, name: str, requirement: Requirement) -> Decision | None:
+        torch = self._torch
+        if torch is None:
+            return Decision(None, f"{name} is NOT installed, because there is no torch to match it to.")
+        major, minor, patch = (*torch.release, 0, 0)[:3]
+        if name == "torchvision":
+            wanted = f"0.{minor + TORCHVISION_MINOR_OFFSET}.{patch}"
+        else:
+            wanted = f"{major}.{minor}.{patch}" if (major, minor) < _LAST_TORCHAUDIO else "2.11.*"
+        release = Requirement(f"{name}=={wanted}").specifier
+        if requirement.url and f"-{wanted.removesuffix('*')}" in requirement.url and "+cu" not in requirement.url:
+            return None  # The user names the very file, which may be a build of their own.
+
+        def using(version: Version, replacement: str | None) -> Decision:
+            reason = f"{name} {version} is used, as it matches torch {torch}."
+            return Decision(replacement, None if _admits(requirement, version) else reason)
+
+        if installed := _installed(name):
+            own = [each for each in _dependencies_of(name) if each.name == "torch"]
+            if release.contains(installed, prereleases=True) or (own and _admits(own[0], torch)):
+                return using(installed, None)
+        offers = [offer for offer in self._offers(name) if release.contains(offer.version)]
+        if usable := [Version(offer.version) for offer in offers if self._loads_beside(torch, offer)]:
+            return using(max(usable), f"{name}==={max(usable)}")
+        found = "only its CUDA build, which cannot load beside this torch" if offers else "no such file for this Python"
+        return Decision(
+            None,
+            f"{name} {wanted} goes with torch {torch}, and is NOT installed: your indexes have {found}. "
+            "Add the index of PyTorch's CPU builds with --extra-index-url.",
+        )
+
+    def _loads_beside(self, torch: Version, offer: Offer) -> bool:
+        """A wheel with no local version is the default build, which on most Linux platforms links to CUDA."""
+        if local := Version(offer.version).local:
+            return local == (torch.local if self._is_cuda_torch else "cpu")
+        is_cuda_build = "linux" in offer.filename and (
+            "x86_64" in offer.filename or torch.release[:2] >= _ARM_WHEELS_NEED_CUDA
+        )
+        return self._is_cuda_torch or not is_cuda_build
