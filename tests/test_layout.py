@@ -9,6 +9,8 @@ import pytest
 from npu_compat import catalog
 from support import REPOSITORY
 
+pytestmark = pytest.mark.torch_free
+
 PACKAGE = REPOSITORY / "src" / "npu_compat"
 # Each may import only those after it. The emulator stands apart.
 ORDER = [

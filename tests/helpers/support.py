@@ -48,7 +48,8 @@ def _start_environment():
     derived = [name.removeprefix("_NPU_COMPAT_SET_") for name in ours]
     for variable in (*ours, *derived, "USE_TF", "TORCH_DEVICE_BACKEND_AUTOLOAD", "NPU_COMPAT_REPORT"):
         environment.pop(variable, None)
-    return {**environment, "OMP_NUM_THREADS": "1"}
+    hub = {name: os.environ.get(name) for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY")}
+    return {**environment, **hub, "OMP_NUM_THREADS": "1"}
 
 
 def card_environment(**variables):
