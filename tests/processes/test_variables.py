@@ -55,7 +55,7 @@ def test_a_value_that_ascend_refuses_is_left_behind(monkeypatch):
     ],
 )
 def test_allocator_options_are_sifted(value, kept, dropped):
-    options, reasons = allocator.sift(value)
+    options, reasons = allocator.sift(value, lambda key: key not in ("backend", "x"))
     assert (",".join(options.values()), len(reasons)) == (kept, dropped)
 
 
@@ -94,6 +94,7 @@ def start_group():
         derived.offer(name, None)
 
 
+@pytest.mark.filterwarnings("ignore:npu_compat")
 @pytest.mark.parametrize(
     ("seconds", "connect", "execute"), [(30, "120", None), (900, "900", None), (10800, "7200", "10740")]
 )
@@ -140,3 +141,48 @@ def test_transformers_4_does_not_load_an_installed_tensorflow(tmp_path, imports)
     python(source, cwd=tmp_path)
     if imports.startswith("npu_compat"):
         assert "TensorFlow was loaded" in python(source, cwd=tmp_path, env=card_environment(USE_TF=1), status=1).stderr
+
+
+@pytest.mark.parametrize(("value", "older"), [("0", "0"), ("1", "1"), ("2", "0"), ("3", "1")])
+def test_error_handling_also_reaches_the_name_that_older_releases_read(monkeypatch, value, older):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", value)
+    assert (os.environ["TORCH_HCCL_ASYNC_ERROR_HANDLING"], os.environ["HCCL_ASYNC_ERROR_HANDLING"]) == (value, older)
+    monkeypatch.delenv("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+    assert "HCCL_ASYNC_ERROR_HANDLING" not in os.environ
+
+
+def test_blocking_wait_is_set_under_the_name_that_this_release_reads(monkeypatch):
+    import torch
+
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
+    assert os.environ["TORCH_HCCL_BLOCKING_WAIT"] == "1"
+    assert os.environ.get("HCCL_BLOCKING_WAIT") == ("1" if torch.__version__ < "2.11" else None)
+
+
+def test_hccl_takes_free_ports_unless_the_user_chose_some():
+    show = "import npu_compat, os; print(*(os.getenv(f'HCCL_{side}_SOCKET_PORT_RANGE') for side in ('HOST', 'NPU')))"
+    assert python(show).stdout == "auto auto\n"
+    chosen = card_environment(HCCL_IF_BASE_PORT=50000, HCCL_NPU_SOCKET_PORT_RANGE="61000-61050")
+    assert python(show, env=chosen).stdout == "None 61000-61050\n"
+
+
+def test_timeouts_of_later_groups():
+    python("""
+        import npu_compat, os, pytest, torch, torch.distributed as dist, warnings
+        import torch.testing._internal.distributed.fake_pg
+        from datetime import timedelta
+        from torch.distributed.distributed_c10d import _set_pg_timeout
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            gloo = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+            assert "HCCL_EXEC_TIMEOUT" not in os.environ
+            for group in (gloo, dist.group.WORLD):
+                _set_pg_timeout(timedelta(seconds=100), group)
+                assert group._get_backend(torch.device("cuda")).options._timeout == timedelta(seconds=100)
+        _set_pg_timeout(timedelta(seconds=100), dist.new_group(backend="fake"))
+        with pytest.warns(UserWarning, match="waits 1836 s.*not the group's 7200 s.*before the first group"):
+            dist.new_group(timeout=timedelta(hours=2))
+    """)

@@ -158,3 +158,22 @@ def test_losing_cards_to_the_ascend_list_is_reported_as_costly():
     for ascend, kind in (("1", "costly"), ("0,1", "changed")):
         environment = card_environment(**{CUDA: "0,1" if kind == "costly" else "0", ASCEND: ascend})
         assert python(source, env=environment).stdout == f"{kind}\n"
+
+
+def test_saving_and_restoring_the_environment_changes_nothing():
+    """datasets.load_dataset uses mock.patch.dict, and accelerate removes variables for a while."""
+    source = """
+        import npu_compat, os, torch, warnings
+        from unittest import mock
+        warnings.simplefilter("error", npu_compat.FallbackWarning)
+        before = dict(os.environ)
+        for _ in ("before the card starts", "after it"):
+            for clear in (False, True):
+                with mock.patch.dict(os.environ, {"ANYTHING": "1"}, clear=clear):
+                    pass
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.pop("CUDA_VISIBLE_DEVICES")
+            assert os.environ == before and not npu_compat.report()["fallbacks"]
+            torch.ones(1).cuda()
+            before = dict(os.environ)
+    """
+    python(source, env=card_environment(CUDA_VISIBLE_DEVICES=1, NCCL_SOCKET_IFNAME="lo"))

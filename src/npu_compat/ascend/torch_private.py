@@ -24,6 +24,8 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 # Each wrapper that stands for one of torch's builtins, with that builtin.
 WRAPPED_BUILTINS: dict[Callable[..., Any], Callable[..., Any]] = {}
+# Each wrapper that stands for a method of Tensor, with that method.
+WRAPPED_METHODS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def original_attribute(cls: type, name: str) -> Any:
@@ -45,13 +47,13 @@ def _writable(cls: type) -> Iterator[None]:
 
 
 def set_on_c_class(edits: Edits, cls: type, name: str, value: object) -> None:
-    """Replace an attribute of a class written in C, which stays the same class."""
+    """Set an attribute of a class written in C, which stays the same class."""
 
     def put(attribute: object) -> None:
         with _writable(cls):
-            setattr(cls, name, attribute)
+            delattr(cls, name) if attribute is None else setattr(cls, name, attribute)
 
-    original = vars(cls)[name]
+    original = vars(cls).get(name)
     put(value)
     edits.on_undo(lambda: put(original))
 
@@ -78,6 +80,7 @@ def wrap_tensor_method(edits: Edits, name: str, wrapper_of: Callable[[Any], Call
     edits.wrap(torch.Tensor, name, wrapper_of)
     wrapper = getattr(torch.Tensor, name)
     wrapper.__module__, wrapper.__qualname__ = "torch", f"Tensor.{name}"
+    edits.set_item(WRAPPED_METHODS, wrapper, original)
     allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
     if original in allowed:
         allowed.append(wrapper)
@@ -115,3 +118,8 @@ def work_from_future(future: Any) -> Any:
 def process_group(name: Any) -> Any:
     """The group that a functional collective names. Newer ones may be handed the group itself."""
     return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+
+
+def backend_device_types(group: Any) -> set[str]:
+    """The device types for which a process group has a backend. Here "cuda" and "npu" stay distinct."""
+    return {original_attribute(torch.device, "__str__")(device) for device in group._device_types}

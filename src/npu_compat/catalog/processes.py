@@ -34,6 +34,12 @@ PATCHES: tuple[Patch, ...] = (
         "The network interface, launch blocking and allocator options are carried over to Ascend's variables.",
     ),
     Patch(
+        "hccl-ports",
+        None,
+        "processes.variables:free_ports",
+        "HCCL takes free ports, so that several processes can share a card.",
+    ),
+    Patch(
         "tensorflow",
         None,
         "processes.variables:keep_tensorflow_out",

@@ -31,7 +31,7 @@ _OPTION = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")  # A value may be a bracketed l
 
 
 @functools.cache
-def _library_knows(word: str) -> bool:
+def library_knows(word: str) -> bool:
     """torch_npu cannot be asked before it starts the card, but its library holds each name that it looks for."""
     spec = getattr(sys.modules.get("torch_npu"), "__spec__", None)
     spec = spec or importlib.machinery.PathFinder.find_spec("torch_npu")
@@ -48,7 +48,7 @@ def _library_knows(word: str) -> bool:
 
 
 def _is_accepted(key: str) -> bool:
-    return key in _IN_EVERY_RELEASE or (key in _IN_LATER_RELEASES and _library_knows(key))
+    return key in _IN_EVERY_RELEASE or (key in _IN_LATER_RELEASES and library_knows(key))
 
 
 def sift(value: str, is_accepted: Callable[[str], bool] = _is_accepted) -> tuple[dict[str, str], list[str]]:
@@ -74,7 +74,7 @@ def _accepted_for_any_device(key: str) -> bool:
 
 def carry_over() -> str | None:
     """The value for PYTORCH_NPU_ALLOC_CONF, if it needs one."""
-    read_by_torch_npu = _ANY_DEVICE in os.environ and _library_knows(_ANY_DEVICE)
+    read_by_torch_npu = _ANY_DEVICE in os.environ and library_knows(_ANY_DEVICE)
     source = _ANY_DEVICE if os.environ.get(_ANY_DEVICE) or _CUDA not in os.environ else _CUDA
     kept, dropped = sift(os.environ[source], _accepted_for_any_device if source == _ANY_DEVICE else _is_accepted)
     # putenv changes what C++ reads and leaves os.environ as the script wrote it.

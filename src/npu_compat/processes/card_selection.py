@@ -35,7 +35,7 @@ def _follow_cuda_list() -> None:
     elif hardware.card_has_started():
         # As on CUDA, a change no longer affects this process. Child processes derive their own Ascend list.
         in_use = visible_devices.selection({CUDA: os.environ[ASCEND]} if ASCEND in os.environ else {}, cards.count())
-        if selection_now().ids != in_use.ids:
+        if CUDA in os.environ and selection_now().ids != in_use.ids:
             why = f"{CUDA} was changed after the card started, so it applies only to processes started from now on."
             routes.fallback("changed", f"{CUDA} set late", why)
     elif CUDA in os.environ:

@@ -8,6 +8,7 @@ knows that it may replace the inherited ASCEND_RT_VISIBLE_DEVICES.
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,10 @@ class Rule(NamedTuple):
     sources: tuple[str, ...]
     target: str
     update: Callable[[], None]  # Runs at once, and whenever a source changes.
+
+
+class _BulkChange(threading.local):
+    names: list[str] | None = None  # The variables that the running clear() or update() has changed so far.
 
 
 def chosen_by_user(name: str, environment: Mapping[str, str] = os.environ) -> bool:
@@ -53,7 +58,12 @@ def follow(edits: Edits, rules: Sequence[Rule]) -> None:
     by_source = {source: rule for rule in rules for source in rule.sources}
     targets = {rule.target for rule in rules}
 
+    bulk = _BulkChange()
+
     def changed(name: str) -> None:
+        if bulk.names is not None:
+            bulk.names.append(name)
+            return
         if name in targets and os.environ.pop(MARKER_PREFIX + name, None) is not None:
             _withdrawn.add(MARKER_PREFIX + name)  # A target that the user sets is theirs, even with our value.
         if name in by_source:
@@ -77,6 +87,27 @@ def follow(edits: Edits, rules: Sequence[Rule]) -> None:
 
         return delete_variable
 
+    def as_one_change(original: Any) -> Callable[..., None]:
+        """mock.patch.dict restores os.environ by clear() and update(). The states in between mean nothing."""
+
+        def change_many(environ: Any, /, *args: Any, **kwargs: Any) -> None:
+            if environ is not os.environ or bulk.names is not None:
+                original(environ, *args, **kwargs)
+                return
+            names = bulk.names = []
+            try:
+                original(environ, *args, **kwargs)
+            finally:
+                bulk.names = None
+            # A target that comes with its marker is our own value being restored, not the user's choice.
+            for name in sorted(dict.fromkeys(names), key=lambda name: name not in targets):
+                if MARKER_PREFIX + name not in names:
+                    changed(name)
+                elif name in by_source:
+                    by_source[name].update()
+
+        return change_many
+
     def withdraw_all() -> None:
         for target in targets:
             offer(target, None)
@@ -84,5 +115,7 @@ def follow(edits: Edits, rules: Sequence[Rule]) -> None:
     edits.on_undo(withdraw_all)
     edits.wrap(os._Environ, "__setitem__", setting)
     edits.wrap(os._Environ, "__delitem__", deleting)
+    for method in ("clear", "update"):
+        edits.wrap(os._Environ, method, as_one_change)
     for rule in rules:
         rule.update()

@@ -25,6 +25,8 @@ COPIED: dict[str, tuple[tuple[str, ...], tuple[str, ...] | None]] = {
     ),
     "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": (("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",), None),
 }
+# Of NCCL's four ways to handle an error, 1 and 3 end the process.
+_AS_A_SWITCH = {"0": "0", "1": "1", "2": "0", "3": "1"}
 _ALLOCATOR_SOURCES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ALLOCATOR_TARGET = "PYTORCH_NPU_ALLOC_CONF"
 
@@ -46,6 +48,21 @@ def _copying(target: str, sources: tuple[str, ...], accepted: tuple[str, ...] | 
     return derived.Rule(sources, target, update)
 
 
+def _under_its_older_name(name: str) -> derived.Rule:
+    """Up to 2.10.0, torch_npu reads the two TORCH_HCCL_ variables only without TORCH_, and only as 0 or 1."""
+    older_name = name.removeprefix("TORCH_")
+
+    def update() -> None:
+        value = _AS_A_SWITCH.get(os.environ.get(name, "").strip())
+        if value and older_name == "HCCL_BLOCKING_WAIT":  # Later releases warn if this one is set.
+            from npu_compat.processes import allocator
+
+            value = None if allocator.library_knows(name) else value
+        derived.offer(older_name, value)
+
+    return derived.Rule((name,), older_name, update)
+
+
 def _update_allocator() -> None:
     if not any(source in os.environ for source in _ALLOCATOR_SOURCES):
         derived.offer(_ALLOCATOR_TARGET, None)
@@ -64,7 +81,17 @@ def _restore_allocator_sources() -> None:
 def carry_over(edits: Edits) -> None:
     edits.on_undo(_restore_allocator_sources)
     rules = [_copying(target, *row) for target, row in COPIED.items()]
+    rules += [_under_its_older_name(target) for target in COPIED if target.startswith("TORCH_HCCL_")]
     derived.follow(edits, [*rules, derived.Rule(_ALLOCATOR_SOURCES, _ALLOCATOR_TARGET, _update_allocator)])
+
+
+def free_ports(edits: Edits) -> None:
+    """HCCL binds fixed ports by default, so two processes on one card collide. NCCL takes any free port."""
+    host, base = "HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_IF_BASE_PORT"
+    derived.offer_until_undone(edits, "HCCL_NPU_SOCKET_PORT_RANGE", "auto")
+    # A range would override the base port that the user chose.
+    rule = derived.Rule((base,), host, lambda: derived.offer(host, None if base in os.environ else "auto"))
+    derived.follow(edits, [rule])
 
 
 def tensorflow_is_wanted() -> bool:
