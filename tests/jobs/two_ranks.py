@@ -123,13 +123,13 @@ def check_float64_all_reduce():
 
 
 def check_float64_reduce_and_scatter():
-    mine = [1, 2] if RANK else [BIG, BIG]
-    x, listed, flat = doubles(*mine), doubles(0), doubles(0)
+    own = [1, 2] if RANK else [BIG, BIG]
+    x, listed, flat = doubles(*own), doubles(0), doubles(0)
     dist.reduce_scatter(listed, list(x.chunk(2)))
     dist.reduce_scatter_tensor(flat, x)
     dist.reduce(x, dst=1)
     assert listed.item() == flat.item() == BIG + 1 + RANK
-    assert x.tolist() == ([BIG + 1, BIG + 2] if RANK else mine)
+    assert x.tolist() == ([BIG + 1, BIG + 2] if RANK else own)
     with pytest.raises(ValueError, match="world size"):
         dist.reduce_scatter_tensor(flat, flat)
 
@@ -188,9 +188,68 @@ def check_sharded_grad_scaler():
         assert weight.item() == expected
 
 
+def mine(*shape):
+    return torch.full(shape, RANK + 1.0, device="cuda")
+
+
+def check_gather():
+    options = dist.GatherOptions()
+    options.rootRank = 1
+    ways = (
+        lambda into: dist.group.WORLD.gather([into] if RANK else [], [mine(2)], options).wait(),
+        lambda into: dist.group.WORLD.gather(into if RANK else [], mine(2), 1).wait(),
+        lambda into: dist.gather(mine(2), into if RANK else None, group_dst=1),
+        lambda into: dist.gather(mine(2), into if RANK else None, 1, dist.new_group(backend="gloo")),
+    )
+    for gather in ways:
+        into = [torch.zeros(2, device="cuda") for _ in range(2)]
+        gather(into)
+        assert torch.cat(into).tolist() == ([1, 1, 2, 2] if RANK else [0] * 4)
+    names = [None, None] if RANK else None
+    dist.gather_object(f"rank {RANK}", names, group_dst=1)
+    assert names == (["rank 0", "rank 1"] if RANK else None)
+
+
+def check_card_tensors_in_a_gloo_group():
+    group = dist.new_group(backend="gloo")
+    total, sent, reduced, exact = mine(2, 3).T, mine(2), mine(2), doubles(1 if RANK else BIG)
+    assert dist.all_reduce(total, group=group, async_op=True).get_future().wait()[0].is_cuda
+    dist.broadcast(sent, 1, group)
+    dist.reduce(reduced, 0, dist.ReduceOp.MAX, group)
+    dist.all_reduce(exact, group=group)
+    assert (total.unique().tolist(), sent.tolist(), exact.item()) == ([3], [2, 2], BIG + 1)
+    assert RANK or reduced.tolist() == [2, 2]
+    parts, joined, part, swapped = [mine(1), mine(1)], mine(2), mine(1), mine(2)
+    dist.all_gather(parts, mine(1), group)
+    dist.all_gather_into_tensor(joined, mine(1), group)
+    dist.scatter(part, None if RANK else [mine(1) * 5, mine(1) * 6], 0, group)
+    dist.all_to_all_single(swapped, mine(2), group=group)
+    dist.barrier(group, device_ids=[RANK])
+    assert torch.cat(parts).tolist() == joined.tolist() == swapped.tolist() == [1, 2] and part.item() == 5 + RANK
+    on_card(total, sent, *parts, joined, part, swapped)
+    after = mine(1)
+    dist.all_reduce(after)
+    assert after.item() == 3
+
+
+def check_ddp_over_gloo():
+    group = dist.new_group(backend="gloo")
+    matches_one_process(nn.parallel.DistributedDataParallel(network().cuda(), [RANK], process_group=group))
+
+
+def check_a_saved_dtensor_loads():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    torch.save(distribute_tensor(torch.arange(4.0), init_device_mesh("cuda", (2,)), [Shard(0)]), f"shard{RANK}.pt")
+    loaded = torch.load(f"shard{RANK}.pt", weights_only=False)
+    on_card(loaded)
+    assert loaded.to_local().tolist() == [2 * RANK, 2 * RANK + 1]
+
+
 CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}
 
 if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.cuda.set_device(f"cuda:{RANK}")
     dist.init_process_group("nccl", device_id=torch.device("cuda", RANK), timeout=timedelta(seconds=200))
     failures = {}

@@ -1,12 +1,15 @@
 """Autocast and loss scaling."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
-from support import close
+from npu_compat.patches import autocast_rules
+from support import close, python
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -117,3 +120,105 @@ def test_checkpointing_replays_dropout_and_autocast():
     for reentrant in (True, False):
         checkpointed = gradient(lambda f, x, r=reentrant: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=r))
         close(checkpointed, gradient(lambda f, x: f(x)), 0)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_fused_optimizer_takes_a_scale_of_either_shape(shape):
+    weight = torch.zeros(2, device="cuda", requires_grad=True)
+    weight.grad = torch.full_like(weight, 8)
+    optimizer = torch.optim.SGD([weight], lr=1, fused=True)
+    optimizer.grad_scale, optimizer.found_inf = torch.full(shape, 4.0).cuda(), torch.zeros(shape).cuda()
+    optimizer.step()
+    assert weight.tolist() == [-2, -2]
+
+
+def resized(rank, mode, **options):
+    return lambda make: nn.functional.interpolate(make(*[2] * rank), scale_factor=2, mode=mode, **options)
+
+
+CALLS = {
+    **{f"{mode} {rank}": resized(rank, mode) for mode in ("nearest", "nearest-exact") for rank in (3, 4, 5)},
+    **{mode: resized(rank, mode) for mode, rank in {"linear": 3, "bilinear": 4, "bicubic": 4, "trilinear": 5}.items()},
+    **{f"{mode} antialiased": resized(4, mode, antialias=True) for mode in ("bilinear", "bicubic")},
+    "rms_norm": lambda make: nn.functional.rms_norm(make(2, 4), [4], make(4)),
+    "vecdot": lambda make: torch.linalg.vecdot(make(4).float(), make(4)),
+    "vdot": lambda make: torch.vdot(make(4), make(4)),
+    "mixed vdot": lambda make: torch.vdot(make(4).float(), make(4)),
+}
+
+
+class CudaTensor(torch.Tensor):
+    """Has CUDA's dispatch keys but no data, so torch's own autocast rules for CUDA act on it."""
+
+    def __new__(cls, meta):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, device=torch.device("cuda", 0))
+        tensor.meta = meta
+        return tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs):
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.meta, (args, kwargs))
+        kwargs.pop("device", None)
+        return tree_map_only(torch.Tensor, cls, operator(*args, **kwargs))
+
+
+@pytest.mark.filterwarnings("ignore:npu_compat")
+@pytest.mark.parametrize("name", CALLS)
+def test_autocast_gives_the_dtype_that_it_gives_on_cuda(name):
+    torch._C.set_autocast_enabled("cuda", True)
+    try:
+        with mock.patch.object(torch.cuda, "_lazy_init"), torch.no_grad():
+            on_cuda = CALLS[name](lambda *shape: CudaTensor(torch.ones(shape, dtype=torch.half, device="meta")))
+    finally:
+        torch._C.set_autocast_enabled("cuda", False)
+    with torch.autocast("cuda"):
+        result = CALLS[name](lambda *shape: torch.ones(shape, dtype=torch.half, device="cuda", requires_grad=True))
+    result.sum().backward()
+    assert result.dtype == on_cuda.dtype
+    close(result, CALLS[name](torch.ones), 1e-2)
+
+
+def test_every_autocast_rule_of_cuda_has_a_known_policy_on_the_npu():
+    on_cuda = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    # torch_npu registers its own rules in AutoCastOps.cpp.
+    ours = [
+        name for name in on_cuda if name.startswith("aten::") and "AutoCastOps" not in torch._C._dispatch_dump(name)
+    ]
+    assert autocast_rules.operators_without_a_rule() == []
+    assert len(ours) >= 14 and [name for name in ours if not autocast_rules.policy_of(name)] == []
+
+
+def hf32():
+    return torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32
+
+
+def test_the_tf32_switches_set_hf32():
+    torch.ones(1).cuda()
+    assert hf32() == (True, False)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert hf32() == (False, False)
+    torch.set_float32_matmul_precision("high")
+    assert hf32() == (True, True)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    assert hf32() == (True, False) and torch.cuda.is_tf32_supported()
+
+
+def test_tf32_switches_wait_for_the_card_and_yield_to_its_own():
+    python("""
+        import torch
+        torch.backends.cudnn.allow_tf32 = False
+        import npu_compat
+        matmul = torch.backends.cuda.matmul
+        if torch.__version__ >= "2.9":
+            matmul.fp32_precision = "tf32"
+        else:
+            matmul.allow_tf32 = True
+        assert not torch.npu.is_initialized()
+        torch.ones(1).cuda()
+        assert (torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32) == (False, True)
+        torch.npu.conv.allow_hf32 = True
+        torch.backends.cudnn.benchmark = True
+        assert torch.npu.conv.allow_hf32
+    """)

@@ -7,8 +7,9 @@ from types import ModuleType
 import pytest
 import torch
 
+from npu_compat.core.routes import FallbackWarning
 from npu_compat.patches import cuda_api
-from support import REPOSITORY, close, on_card
+from support import REPOSITORY, close, on_card, python
 
 ENTRIES = {(entry.module.__name__, entry.name): entry for entry in cuda_api.entries()}
 
@@ -152,3 +153,47 @@ def test_a_jiterator_function_can_be_defined_but_not_called():
     twice = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T a) { return a + a; }")
     with pytest.raises(NotImplementedError, match=r"torch\.cuda\.jiterator has no counterpart.*torch operators"):
         twice(torch.ones(1, device="cuda"))
+
+
+def test_streams_of_a_card_that_is_not_yet_in_use():
+    python("""
+        import npu_compat, torch
+        torch.ones(1).cuda()
+        current, default = torch.cuda.current_stream(1), torch.cuda.default_stream("cuda:1")
+        assert current == default and current.device.index == 1 and current.npu_stream
+        assert torch.cuda.current_device() == 0
+    """)
+
+
+def test_stream_priorities():
+    assert torch.cuda.Stream.priority_range() == (0, -1)
+    assert [torch.cuda.Stream(priority=wanted).priority for wanted in (1, 0, -1, -5)] == [0, 0, -1, -1]
+    with torch.cuda.stream(torch.cuda.Stream("cuda", -1)):
+        assert (torch.cuda.current_stream().priority, torch.cuda.default_stream().priority) == (-1, 0)
+
+
+def test_properties_are_values():
+    first, again, second = map(torch.cuda.get_device_properties, (0, "cuda:0", 1))
+    assert first == again != second and len({first, again, second}) == 2
+    assert first.max_threads_per_multi_processor // first.warp_size > 0 and "gfx" not in first.gcnArchName
+
+
+def test_a_generators_offset_replays_its_numbers():
+    offset = torch.cuda._get_rng_state_offset("cuda:0")
+    first = torch.rand(4, device="cuda")
+    assert torch.cuda._get_rng_state_offset() > offset
+    torch.cuda._set_rng_state_offset(offset, device=torch.device("cuda"))
+    close(torch.rand(4, device="cuda"), first, 0)
+
+
+def test_allocator_settings_reach_torch_npu_or_are_announced(monkeypatch):
+    torch.ones(1).cuda()
+    received = []
+    if can_change := hasattr(torch.npu.memory, "_set_allocator_settings"):
+        real = torch.npu.memory._set_allocator_settings
+        monkeypatch.setattr(
+            torch.npu.memory, "_set_allocator_settings", lambda text: received.append(text) or real(text)
+        )
+    with pytest.warns(FallbackWarning, match="cannot apply all.*PYTORCH_CUDA_ALLOC_CONF"):
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False,max_split_size_mb:64")
+    assert received == ["expandable_segments:False"] * can_change

@@ -19,6 +19,7 @@ from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
 from npu_compat.core.routes import FallbackWarning
 from npu_compat.core.table import Lost
+from npu_compat.emulator import counters
 from npu_compat.patches.names import npu_name
 from npu_compat.patches.translation import translate_parameters
 from support import close, on_card
@@ -324,3 +325,44 @@ def test_a_renamed_device_parameter_is_reported_as_lost():
     library = SimpleNamespace(load=lambda path, place: place)
     with pytest.raises(Lost, match="no parameter 'device'"):
         translate_parameters(Edits(), library, "load", "device")
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda x: x.to(torch.float, copy=True),
+        lambda x: x.to(torch.float, False, True),
+        lambda x: x.to(dtype=torch.float, copy=True),
+        lambda x: x.to(None, torch.float, False, True),
+        lambda x: x.to(copy=True),
+        lambda x: x.to("cuda", copy=True),
+        lambda x: x.to(x, copy=True),
+    ],
+)
+def test_a_cast_with_copy_makes_a_copy(cast):
+    weight = torch.ones(3, device="cuda", requires_grad=True)
+    copied = cast(weight)
+    copied.sum().backward()
+    on_card(copied)
+    assert copied.data_ptr() != weight.data_ptr() and copied.tolist() == weight.grad.tolist() == [1, 1, 1]
+    assert weight.to(torch.float, copy=False) is weight.to(torch.float, True) is weight
+
+
+def test_pythons_types_as_dtypes():
+    x = torch.tensor([2**24 + 1]).cuda()
+    for wide in (x.to(float), x.to(dtype=float), x.to(float, copy=True), x.to("cuda", float)):
+        assert (wide.dtype, wide.item()) == (torch.float64, 2**24 + 1)
+    assert (x.to(int).dtype, x.to(bool).dtype) == (torch.int64, torch.bool)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested_tensor")
+@pytest.mark.parametrize("padded", [False, True])
+def test_torchs_transformer_layers_stay_on_the_card_in_evaluation(padded):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True), 2)
+    x, padding = torch.randn(2, 4, 16), torch.arange(4) >= torch.tensor([[4], [2 if padded else 4]])
+    expected = model(x, src_key_padding_mask=padding)
+    counters().reset()
+    with torch.no_grad():
+        actual = model.eval().cuda()(x.cuda(), src_key_padding_mask=padding.cuda() if padded else None)
+    close(actual, expected, 1e-3)
+    assert counters().calls["relu"] == 2

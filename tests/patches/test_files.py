@@ -1,5 +1,7 @@
 """``torch.load`` and safetensors."""
 
+import collections
+import copy
 import io
 import pickle
 
@@ -7,8 +9,9 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, load_model, save_file, save_model
+from torch_npu.utils.storage import _rebuild_npu_tensor
 
-from support import close, on_card
+from support import close, laptop_environment, on_card, python
 
 VALUES = torch.arange(3.0)
 
@@ -86,3 +89,62 @@ def test_safetensors_models(tmp_path):
     save_model(saved, str(tmp_path / "model"))
     load_model(loaded, tmp_path / "model", device="cuda")
     close(loaded.weight, saved.weight, 0)
+
+
+def test_what_a_job_saves_opens_in_plain_torch(tmp_path):
+    from transformers import TrainingArguments
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(3, 2).cuda()).sum().backward()
+    optimizer.step()
+    card = VALUES.to("cuda:1")
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "views": [card, card[1:]]}
+    torch.save({**state, "devices": [card.device, torch.device("npu")], "name": str(card.device)}, tmp_path / "run.pt")
+    torch.save([model, TrainingArguments(tmp_path / "out", report_to=[])], tmp_path / "objects.pt")
+    (tmp_path / "device.pkl").write_bytes(pickle.dumps(card.device))
+    source = f"""
+        import pickle, sys, torch
+        run = torch.load("run.pt", map_location="cpu", weights_only=True)
+        assert run["model"]["0.weight"].tolist() == {model[0].weight.tolist()} and run["optimizer"]["state"]
+        assert [*map(str, run["devices"]), run["name"]] == ["cuda:1", "cuda", "cuda:1"]
+        whole, part = run["views"]
+        assert part.tolist() == [1, 2] and part.data_ptr() == whole[1:].data_ptr()
+        model, arguments = torch.load("objects.pt", map_location="cpu", weights_only=False)
+        assert model(torch.ones(2, 2)).is_cpu and arguments.output_dir
+        assert pickle.load(open("device.pkl", "rb")) == torch.device("cuda:1") and "torch_npu" not in sys.modules
+    """
+    python(source, cwd=tmp_path, env=laptop_environment())
+
+
+def test_files_that_name_the_npu_still_open():
+    """The first release stored a device as "npu", and on older torch_npu each tensor as a call into that package."""
+
+    class AsStored:
+        def __init__(self, *call):
+            self.__reduce_ex__ = lambda protocol: call
+
+    tensor = VALUES._typed_storage(), 0, (3,), (1,), False, collections.OrderedDict(), 2
+    file = io.BytesIO()
+    torch.save([AsStored(torch.device, ("npu", 1)), AsStored(_rebuild_npu_tensor, tensor)], file)
+    device, loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.ones(1, device=device).get_device() == 1
+    on_card(loaded)
+    close(loaded, VALUES, 0)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_stored_objects_work_on_the_card_again(duplicate):
+    generator = torch.Generator("cuda").manual_seed(3)
+    again, device = duplicate(generator), duplicate(VALUES.cuda().device)
+    close(torch.rand(2, device=device, generator=again), torch.rand(2, device="cuda", generator=generator), 0)
+
+
+def test_a_pickled_subclass_keeps_its_class():
+    for tensor in (VALUES, VALUES.cuda()):
+        copied = pickle.loads(pickle.dumps(tensor.as_subclass(Tagged)))
+        assert (type(copied), copied.device, copied.tolist()) == (Tagged, tensor.device, [0, 1, 2])

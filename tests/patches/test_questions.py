@@ -34,7 +34,7 @@ QUESTIONS = [
 
 @pytest.mark.parametrize(("question", "application", "native"), QUESTIONS)
 def test_the_answer_depends_on_who_asks(question, application, native):
-    for module in ("__main__", "lightning.fabric", "transformers_modules.remote", "torchvision", "ray_tools", None):
+    for module in ("__main__", "lightning.fabric", "transformers_modules.remote", "timm", "ray_tools", None):
         assert asked_by(module, question) == application
     for module in ("torch._utils", "transformers.trainer", "accelerate", "deepspeed.runtime", "diffusers", "ray.air"):
         assert asked_by(module, question) == native
@@ -106,3 +106,9 @@ def test_the_class_stays_itself_and_closed():
     assert torch.device is torch._C.device and isinstance(torch.ones(1).cuda().device, torch.device | None)
     with pytest.raises(TypeError, match="immutable"):
         torch.device.anything = 1
+
+
+def test_a_name_does_not_depend_on_the_constants_near_the_question():
+    device, prefix = torch.ones(1).cuda().device, "npu"
+    assert (lambda: str(device).startswith(prefix))() and (lambda: str(device).startswith("npu"))()
+    assert (lambda: str(device))() == "cuda:0" and json.dumps(str(device)) == '"cuda:0"'

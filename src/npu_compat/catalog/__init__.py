@@ -17,7 +17,7 @@ from npu_compat.catalog import (
 
 AREAS = {
     "Processes": processes.PATCHES,
-    "torch": torch_api.PATCHES + operators.PATCHES + compilation.PATCHES,
+    "torch": (*torch_api.PATCHES, *operators.PATCHES, *compilation.PATCHES, torch_api.TORCH_FUNCTION),
     "Stand-ins": standins.PATCHES,
     "Attention": attention.PATCHES + torch_attention.PATCHES + transformers_attention.PATCHES,
     "Fused layers": fusion.PATCHES + experts.PATCHES,

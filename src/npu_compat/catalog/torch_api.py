@@ -52,6 +52,24 @@ PATCHES: tuple[Patch, ...] = (
         "`torch.cuda` and its submodules reach the NPU: memory, streams, events, random numbers, graphs, NVTX.",
     ),
     Patch(
+        "streams",
+        "torch",
+        "patches.streams:apply",
+        "Streams report their priority, and a card that is not yet in use has a current and a default stream.",
+    ),
+    Patch(
+        "cuda-version",
+        "torch",
+        "patches.cuda_build:patch_version",
+        "`torch.version.cuda` is a version for application code, unless that code builds or loads binaries.",
+    ),
+    Patch(
+        "cuda-runtime-errors",
+        "torch",
+        "patches.cuda_build:explain_missing_functions",
+        "The error for a `torch._C._cuda_*` function names the package that wants it, and `NPU_COMPAT_NATIVE`.",
+    ),
+    Patch(
         "tensor-types",
         "torch",
         "patches.legacy_types:apply",
@@ -62,6 +80,24 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.amp:patch_autocast",
         "Autocast for CUDA, its queries, `custom_fwd` and `custom_bwd` act on the NPU.",
+    ),
+    Patch(
+        "autocast-rules",
+        "torch",
+        "patches.autocast_rules:apply",
+        "Autocast casts the inputs of interpolation, `rms_norm` and dot products as it does on CUDA.",
+    ),
+    Patch(
+        "tf32",
+        "torch",
+        "patches.tf32:apply",
+        "The TF32 switches set the NPU's HF32 mode for convolutions and matrix products.",
+    ),
+    Patch(
+        "transformer-layers",
+        "torch",
+        "patches.transformer_layers:apply",
+        "`nn.TransformerEncoder` and `nn.MultiheadAttention` stay on the card in evaluation mode.",
     ),
     Patch(
         "loss-scaling",
@@ -82,6 +118,12 @@ PATCHES: tuple[Patch, ...] = (
         "A CUDA device that is written into scripted code, or into a model traced on a GPU, means the NPU.",
     ),
     Patch(
+        "portable-files",
+        "torch",
+        "patches.serialization:patch_saving",
+        "Saved tensors and devices open without torch_npu, given a `map_location`.",
+    ),
+    Patch(
         "profiler",
         "torch",
         "patches.profiler:apply",
@@ -98,6 +140,18 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.distributed:patch_backend",
         '`"nccl"` in any spelling makes an HCCL group, and application code reads `"nccl"` back.',
+    ),
+    Patch(
+        "gather",
+        "torch",
+        "patches.collectives:patch_gather",
+        "`gather` works as a method of an HCCL group too, and takes `group_dst`.",
+    ),
+    Patch(
+        "gloo",
+        "torch",
+        "patches.collectives:patch_gloo",
+        "Collectives in a gloo group take card tensors, through host memory.",
     ),
     Patch(
         "device-mesh",
@@ -117,4 +171,29 @@ PATCHES: tuple[Patch, ...] = (
         "patches.reductions:apply",
         "Collectives reduce float64 exactly, though HCCL cannot.",
     ),
+    Patch(
+        "users-line",
+        "torch",
+        "patches.logs:name_the_users_line",
+        "torch's warnings and memory snapshots name the caller's line, not one of the layer's wrappers.",
+    ),
+    Patch(
+        "quiet-warnings",
+        "torch",
+        "patches.logs:drop_unactionable_warnings",
+        "torch_npu's warnings about internal formats and about gather, on which no user can act, are not shown.",
+    ),
+    Patch(
+        "environment-log",
+        "logging",
+        "patches.logs:hide_environment_values",
+        "torch_npu does not log the values of environment variables, which may be tokens.",
+    ),
+)
+# This follows every patch that wraps one of torch's functions or methods.
+TORCH_FUNCTION = Patch(
+    "torch-function",
+    "torch",
+    "patches.torch_function:apply",
+    "`__torch_function__` handlers and fx recognise the functions that the layer wraps, in any order of imports.",
 )

@@ -47,6 +47,16 @@ def sees_cuda() -> bool:
         return False
 
 
+def package_outside_torch(frame: FrameType | None) -> str | None:
+    """The top-level package of the innermost code, from `frame` outwards, that is not torch's, Python's or ours."""
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _ALWAYS_NATIVE and package not in sys.stdlib_module_names:
+            return package
+        frame = frame.f_back
+    return None
+
+
 def user_line(start: FrameType | None = None) -> tuple[str, int]:
     """File and line of the innermost frame in the user's code or, if there is none, in a library other than torch."""
     frame = start or sys._getframe(1)

@@ -62,7 +62,7 @@ def _honouring_the_loss_scale(original: Callable[..., None]) -> Callable[..., No
             if overflowed is not None and overflowed.item():
                 return
             if scale is not None:
-                torch._foreach_div_(grads, scale)
+                torch._foreach_div_(grads, scale.reshape(()))
         original(params, grads, *args, **kwargs)
 
     return step

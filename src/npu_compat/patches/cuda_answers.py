@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 from torch_npu import npu
 
+from npu_compat.core import routes
 from npu_compat.patches.translation import to_npu
+from npu_compat.processes import allocator
 
 
 def is_available() -> bool:
@@ -28,13 +31,24 @@ class DeviceProperties:
     """torch_npu's properties, with the fields filled in that it leaves None and that feature checks read."""
 
     def __init__(self, device: Any = None) -> None:
-        self._real = npu.get_device_properties(to_npu(device))
+        self._index = npu.utils._get_device_index(to_npu(device), optional=True)
+        self._real = npu.get_device_properties(self._index)
         self.major, self.minor = get_device_capability(device)
         # Older releases do not report the number of cores, and callers divide by it.
         self.multi_processor_count = getattr(self._real, "cube_core_num", None) or 1
+        # An NPU has no warps. Callers compute with these three, so they are an A100's, like the capability.
+        self.warp_size, self.max_threads_per_multi_processor, self.regs_per_multiprocessor = 32, 2048, 65536
+        self.is_integrated = self.is_multi_gpu_board = 0
+        self.gcnArchName = self._real.name  # On NVIDIA cards too, this is the card's name.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_real"), name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceProperties) and self._index == other._index
+
+    def __hash__(self) -> int:
+        return hash(self._index)
 
     def __repr__(self) -> str:
         return repr(self._real)
@@ -47,6 +61,20 @@ def get_device_properties(device: Any = None) -> DeviceProperties:
 def device_memory_used(device: Any = None) -> int:
     free, total = npu.mem_get_info(to_npu(device))
     return int(total - free)
+
+
+def set_allocator_settings(env: str) -> None:
+    """In a running process torch_npu can change only `expandable_segments`, and its older releases nothing."""
+    change = getattr(npu.memory, "_set_allocator_settings", None)
+    kept, dropped = allocator.sift(env, lambda key: change is not None and key == "expandable_segments")
+    if change and kept:
+        npu._lazy_call(functools.partial(change, ",".join(kept.values())))
+    if dropped:
+        why = (
+            f"this torch_npu cannot apply all of the allocator settings {env!r} in a running process. "
+            "Set them in PYTORCH_CUDA_ALLOC_CONF before the card starts."
+        )
+        routes.fallback("costly", "allocator settings", why)
 
 
 class _DefaultGenerators(Sequence[torch.Generator]):
@@ -116,7 +144,8 @@ ANSWERS: dict[str, Any] = {
     "get_device_capability": get_device_capability,
     "get_device_properties": get_device_properties,
     "is_bf16_supported": lambda including_emulation=True: npu.is_bf16_supported(),
-    "is_tf32_supported": lambda: False,
+    "is_tf32_supported": lambda: npu.is_bf16_supported(),  # HF32 came with the same chips as bf16.
+    "_set_allocator_settings": set_allocator_settings,
     "device_memory_used": device_memory_used,
     "default_generators": _DefaultGenerators(),
     "get_stream_from_external": lambda data_ptr, device=None: npu.ExternalStream(data_ptr, to_npu(device)),

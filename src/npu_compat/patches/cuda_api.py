@@ -14,7 +14,7 @@ from torch_npu import npu
 from npu_compat.core.callers import sees_cuda
 from npu_compat.core.edits import Edits
 from npu_compat.patches import cuda_names
-from npu_compat.patches.cuda_answers import ANSWERS
+from npu_compat.patches.cuda_answers import ANSWERS, set_allocator_settings
 from npu_compat.patches.translation import to_npu, translate_parameters
 
 Fate = Literal["mapped", "kept", "no-op", "error"]
@@ -77,6 +77,10 @@ def apply(edits: Edits) -> None:
     edits.wrap(
         torch.cuda._utils, "_get_device_index", lambda original: _calling(npu.utils, "_get_device_index", original)
     )
+    if hasattr(torch._C, "_accelerator_setAllocatorSettings"):  # From torch 2.10, this is the name to call.
+        edits.wrap(
+            torch._C, "_accelerator_setAllocatorSettings", lambda original: lambda env: set_allocator_settings(env)
+        )
     # Defining a jiterator function is harmless, and torch's own test tables do it on import. Only calling one fails.
     edits.wrap(torch.cuda.jiterator._JittedFunction, "__call__", lambda original: _refusal("jiterator", "", original))
     edits.wrap(torch.backends.cuda, "is_built", lambda original: _question(lambda: True, original))

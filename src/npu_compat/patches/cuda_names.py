@@ -48,7 +48,11 @@ NO_OPS: dict[str, Any] = {
 }
 
 # By submodule, the names that are in common use but not in its __all__.
-UNLISTED = {"nccl": ("version", "is_available"), "memory": ("_record_memory_history", "_snapshot", "_dump_snapshot")}
+UNLISTED = {
+    "": ("_get_rng_state_offset", "_set_rng_state_offset"),
+    "memory": ("_record_memory_history", "_snapshot", "_dump_snapshot", "_set_allocator_settings"),
+    "nccl": ("version", "is_available"),
+}
 
 _SENSORS = "Read it from `npu-smi info`."
 # The advice in the error for a refused name, keyed by that name or by its submodule.

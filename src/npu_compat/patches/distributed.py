@@ -11,10 +11,11 @@ import torch.distributed as dist
 import torch_npu
 from torch.distributed import device_mesh, distributed_c10d
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.callers import sees_cuda
 from npu_compat.core.edits import Edits
 from npu_compat.patches.names import Alias
-from npu_compat.patches.translation import translate_parameters, translating_all
+from npu_compat.patches.translation import translate_parameters
 
 _TO_ASCEND = {"nccl": "hccl", "cuda": "npu"}
 _TO_CUDA = {ascend: cuda for cuda, ascend in _TO_ASCEND.items()}
@@ -47,11 +48,23 @@ def patch_backend(edits: Edits) -> None:
             edits.wrap(module, name, _answering_nccl)
         edits.wrap(module, "is_nccl_available", _is_nccl_available)
         edits.wrap(module, "is_backend_available", _is_backend_available)
-    edits.wrap(dist.ProcessGroup, "_get_backend", translating_all)
+    edits.wrap(dist.ProcessGroup, "_get_backend", _in_the_groups_spelling)
     hccl = torch_npu._C._distributed_c10d.ProcessGroupHCCL
     edits.set(dist, "ProcessGroupNCCL", hccl)
     edits.set(hccl.Options, "__init__", _taking_a_priority(hccl.Options.__init__))
     edits.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _allowing_bf16_hooks)
+
+
+def _in_the_groups_spelling(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """An HCCL group has a backend for "npu", and a gloo or fake group has one for "cuda". The two devices are equal."""
+
+    def get_backend(group: Any, device: Any) -> Any:
+        if not isinstance(device, torch.device) or device.type != "npu":
+            return original(group, device)
+        kinds = torch_private.backend_device_types(group)
+        return original(group, torch.device("cuda" if "cuda" in kinds and "npu" not in kinds else "npu"))
+
+    return get_backend
 
 
 def _answering_nccl(original: Callable[..., str]) -> Callable[..., str]:

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.misc import PythonModuleVariable
 
 from npu_compat.core.edits import Edits
 
@@ -30,6 +31,7 @@ def apply(edits: Edits) -> None:
     for table in (folded, guarded):
         edits.set_item(table, torch.cuda.current_device, None)
     edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
+    edits.wrap(PythonModuleVariable, "var_getattr", _module_getattr)
     edits.wrap(ConstantVariable, "const_getattr", _const_getattr)
 
 
@@ -55,6 +57,15 @@ def _is_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
         return ConstantVariable.create(_as_traced_code(tx, "device.type == 'cuda'", device=self.device))
 
     return is_cuda
+
+
+def _module_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
+    def var_getattr(self: Any, tx: Any, name: str) -> Any:
+        if self.value is torch.version and name == "cuda":  # A guard would ask as torch, and get another answer.
+            return ConstantVariable.create(_as_traced_code(tx, "version.cuda", version=torch.version))
+        return original(self, tx, name)
+
+    return var_getattr
 
 
 def _const_getattr(original: Callable[..., Any]) -> Callable[..., Any]:

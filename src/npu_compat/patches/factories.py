@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -18,11 +18,10 @@ _WITHOUT_SCHEMA = {"asarray", "new", "new_tensor"}
 
 
 def apply(edits: Edits) -> None:
-    like = _known_to_later_subclasses(frozenset(_subclasses(torch.Tensor)))
     for name in sorted(dispatcher.operators_with_a_device_keyword() | _WITHOUT_SCHEMA):
         module, short = (torch.fft, name.removeprefix("fft_")) if name.startswith("fft_") else (torch, name)
         if isinstance(vars(module).get(short), BuiltinFunctionType):
-            torch_private.wrap_builtin(edits, module, short, like if name.endswith("_like") else _factory)
+            torch_private.wrap_builtin(edits, module, short, _factory)
         if name.startswith("new") and hasattr(torch.Tensor, name):
             torch_private.wrap_tensor_method(edits, name, _factory)
 
@@ -46,31 +45,3 @@ def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
         return made
 
     return factory
-
-
-def _subclasses(cls: type) -> Iterator[type]:
-    yield cls
-    subclass: type
-    for subclass in type.__subclasses__(cls):
-        yield from _subclasses(subclass)
-
-
-def _known_to_later_subclasses(earlier: frozenset[type]) -> Callable[[Any], Callable[..., Any]]:
-    """``__torch_function__`` tables hold what `torch.zeros_like` was when they were built, so hand them just that."""
-
-    def wrapper_of(original: Callable[..., Any]) -> Callable[..., Any]:
-        factory = _factory(original)
-
-        def like(*args: Any, **kwargs: Any) -> Any:
-            if args and type(args[0]) not in earlier and _is_a_users_subclass(args[0]):
-                return torch.overrides.handle_torch_function(like, args[:1], *args, **kwargs)
-            return factory(*args, **kwargs)
-
-        return like
-
-    return wrapper_of
-
-
-def _is_a_users_subclass(value: object) -> bool:
-    is_outside_torch = isinstance(value, torch.Tensor) and not type(value).__module__.startswith("torch.")
-    return is_outside_torch and torch.overrides.has_torch_function_unary(value)

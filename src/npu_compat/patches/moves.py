@@ -10,7 +10,15 @@ import torch
 from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
 from npu_compat.patches import channels_last, wide_dtypes
-from npu_compat.patches.translation import NPU_OF, Device, device_code, to_npu, translate_parameters, translating_all
+from npu_compat.patches.translation import (
+    NPU_OF,
+    Device,
+    device_code,
+    on_card,
+    to_npu,
+    translate_parameters,
+    translating_all,
+)
 
 _NOT_GIVEN: Any = object()
 
@@ -29,7 +37,7 @@ def apply(edits: Edits) -> None:
 
 
 def _to(original: Callable[..., Any]) -> Callable[..., Any]:
-    npu_of, tensor_type, float64 = NPU_OF.get, torch.Tensor, torch.float64
+    npu_of, tensor_type, dtype_type, float64 = NPU_OF.get, torch.Tensor, torch.dtype, torch.float64
 
     # Models call this in every layer, so the usual cases make no further call.
     def to(self: torch.Tensor, target: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
@@ -38,7 +46,10 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
             target = npu_of(device_code(target), target)
         elif kind is str:
             target = npu_of(target, target)
-        elif target is float64 or target is None or target is _NOT_GIVEN or isinstance(target, str):
+        elif kind is dtype_type:
+            if rest or kwargs or target is float64:
+                return _unusual_to(original, self, (target, *rest), kwargs)
+        elif target is None or target is _NOT_GIVEN or target is float or isinstance(target, str):
             return _unusual_to(original, self, () if target is _NOT_GIVEN else (to_npu(target), *rest), kwargs)
         if not kwargs:
             moved = original(self, target, *rest) if rest else original(self, target)
@@ -57,11 +68,10 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
     device = kwargs.get("device")
     if device is not None:
         kwargs["device"] = to_npu(device)
-    elif (kwargs.get("dtype") is torch.float64 or torch.float64 in args) and wide_dtypes.would_narrow(tensor):
-        # torch_npu gives float32 for a cast to float64, unless the device is named too.
+    elif _needs_its_device_named(tensor, args, kwargs):
         if not args:
             kwargs["device"] = tensor.device
-        elif args[0] is None or args[0] is torch.float64:
+        elif not isinstance(args[0], str):
             args = (tensor.device, *args[args[0] is None :])
     if "memory_format" in kwargs:
         moved = channels_last.call(original, (tensor, *args), kwargs)
@@ -70,6 +80,15 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
     if moved is not tensor and type(moved) is torch.Tensor and moved.dtype is torch.float64:
         wide_dtypes.notice(moved)
     return moved
+
+
+def _needs_its_device_named(tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """In a cast that names no device, torch_npu ignores `copy` and narrows float64 (its ToKernelNpu.cpp)."""
+    after_device = args[1:] if args and args[0] is None else args
+    dtype = after_device[0] if after_device else kwargs.get("dtype")
+    if (dtype is torch.float64 or dtype is float) and wide_dtypes.would_narrow(tensor):
+        return True
+    return bool(kwargs.get("copy") or any(after_device[2:3])) and on_card(tensor)
 
 
 def _card(device: Any) -> torch.device:

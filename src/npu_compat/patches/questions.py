@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,11 +51,7 @@ def patch_devices(edits: Edits) -> None:
         if device_code(self) not in _CARD_CODES:
             return name
         name = npu_name(name)
-        if not sees_cuda():
-            return name
-        cuda_name = name.replace("npu", "cuda")
-        # Such names end up in configurations, and YAML writers refuse a subclass of str.
-        return Alias(cuda_name, name) if _spells_npu(_frame(1).f_code.co_consts) else cuda_name
+        return Alias(name.replace("npu", "cuda"), name) if sees_cuda() else name
 
     def repr_(self: torch.device) -> str:
         text: str = real_repr(self)
@@ -87,11 +83,3 @@ def patch_devices(edits: Edits) -> None:
     }
     for name, method in methods.items():
         torch_private.set_on_c_class(edits, Device, name, functools.wraps(vars(Device)[name])(method))
-
-
-def _spells_npu(constants: Iterable[object]) -> bool:
-    return any(
-        _spells_npu(constant) if isinstance(constant, tuple | frozenset) else str(constant).partition(":")[0] == "npu"
-        for constant in constants
-        if isinstance(constant, str | tuple | frozenset)
-    )

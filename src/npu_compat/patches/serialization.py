@@ -1,12 +1,14 @@
-"""``torch.load``: CUDA in `map_location`, and checkpoints that a GPU wrote."""
+"""Files that travel: ``torch.load`` opens what a GPU wrote, and what a job saves opens without torch_npu."""
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
 from npu_compat.patches.names import Alias, npu_name
 from npu_compat.patches.translation import to_npu, translating
@@ -28,6 +30,44 @@ def apply(edits: Edits) -> None:
     edits.wrap(torch.UntypedStorage, "_write_file", _writing_from_the_host)
     edits.wrap(torch.UntypedStorage, "_set_from_file", _reading_on_the_host)
     edits.wrap(torch, "load", _leaving_old_files_to_torch)
+
+
+def patch_saving(edits: Edits) -> None:
+    # Plain torch has no device type "npu", so a card's device is stored under CUDA's name.
+    edits.set_item(copyreg.dispatch_table, torch.device, _reduce_device)  # type: ignore[attr-defined]
+    torch_private.set_on_c_class(edits, torch.device, "__copy__", lambda device: device)
+    torch_private.set_on_c_class(edits, torch.device, "__deepcopy__", lambda device, memo: device)
+    # Loading a generator, or a wrapper subclass such as DTensor, hands the stored device straight to C++.
+    edits.set_item(copyreg.dispatch_table, torch._C.Generator, _reduce_generator)  # type: ignore[attr-defined]
+    edits.wrap(torch._utils, "_get_restore_location", lambda original: lambda device: to_npu(original(device)))
+    if torch.Tensor.__reduce_ex__.__module__.startswith("torch_npu"):
+        edits.wrap(torch.Tensor, "__reduce_ex__", _without_naming_torch_npu)
+
+
+def _reduce_device(device: torch.device) -> Any:
+    constructor, (kind, *index) = device.__reduce__()  # type: ignore[misc]
+    return constructor, ("cuda" if kind == "npu" else kind, *index)
+
+
+def _reduce_generator(generator: torch.Generator) -> Any:
+    return torch.Generator, *generator.__reduce__()[1:]
+
+
+def _without_naming_torch_npu(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Older releases store each card tensor as a call into torch_npu, and lose shared storage and subclasses."""
+
+    def reduce(self: Any, protocol: int) -> Any:
+        state = torch._utils._get_obj_state(self)
+        if state:  # torch_npu leaves these to torch's own code.
+            return original(self, protocol)
+        if type(self) is torch.Tensor:
+            return self._reduce_ex_internal(protocol)
+        if torch.overrides.has_torch_function_unary(self):
+            return torch.overrides.handle_torch_function(torch.Tensor.__reduce_ex__, (self,), self, protocol)
+        rebuild, arguments = self._reduce_ex_internal(protocol)
+        return torch._tensor._rebuild_from_type_v2, (rebuild, type(self), arguments, state)
+
+    return reduce
 
 
 def _leaving_old_files_to_torch(original: Callable[..., Any]) -> Callable[..., Any]:
