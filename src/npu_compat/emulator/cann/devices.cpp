@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common.h"
+#include "graphs.h"
 
 using emulator::fail;
 using emulator::variable;
@@ -129,16 +130,26 @@ int aclrtGetDeviceUtilizationRate(int, int32_t* rates) {
 
 int aclrtCreateStream(double** out) { return new_handle(out); }
 int aclrtCreateStreamWithConfig(double** out, uint32_t, uint32_t) { return new_handle(out); }
-int aclrtStreamQuery(void*, int* status) { return answer(status, 0); }
+int aclrtStreamQuery(void* stream, int* status) {
+  *status = 0;
+  return emulator::refuse_captured_stream(stream);
+}
 int aclrtCreateEventWithFlag(double** out, uint32_t) { return new_handle(out); }
 int aclrtCreateEventExWithFlag(double** out, uint32_t) { return new_handle(out); }
 int aclrtDestroyEvent(double* event) {
+  emulator::forget_event(event);
   delete event;
   return 0;
 }
-int aclrtRecordEvent(double* event, void*) { return answer(event, now_ms()); }
+int aclrtRecordEvent(double* event, void* stream) {
+  emulator::note_record(event, stream);
+  return answer(event, now_ms());
+}
 int aclrtEventElapsedTime(float* ms, double* start, double* end) { return answer<float>(ms, *end - *start); }
-int aclrtQueryEventStatus(void*, int* status) { return answer(status, 1); }
+int aclrtQueryEventStatus(void* event, int* status) {
+  *status = 1;
+  return emulator::refuse_captured_event(event);
+}
 int aclrtQueryEventWaitStatus(void*, int* status) { return answer(status, 0); }
 
 int aclrtGetSysParamOpt(int, int64_t* out) { return answer<int64_t>(out, 0); }

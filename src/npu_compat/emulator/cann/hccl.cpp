@@ -5,6 +5,7 @@
 
 #include "common.h"
 #include "communicator.h"
+#include "graphs.h"
 #include "reduce.h"
 
 using namespace emulator;
@@ -46,6 +47,8 @@ int perform(Communicator* comm, const char* name, const Call& call, Work work) {
   bool begun = false;
   try {
     call.check(*comm);
+    if (emulator::is_any_stream_captured())
+      throw Failure{kNotSupported, std::string(name) + " is not emulated during graph capture"};
     begun = true;
     work();
   } catch (const Failure& failure) {
@@ -69,10 +72,12 @@ int collective(Communicator* comm, const Call& call, const std::function<std::ve
   });
 }
 
-// For a collective whose input is `blocks` times the call's count.
+// For a collective whose input is `blocks` times the call's count. A graph may run it later, so `finish` holds copies.
 template <class Finish>
-int collective(Communicator* comm, const Call& call, const char* in, uint64_t blocks, Finish finish) {
-  return collective(comm, call, [&] { return std::vector<Bytes>{{in, blocks * call.bytes()}}; }, finish);
+int capturable(void* stream, Communicator* comm, const Call& call, const char* in, uint64_t blocks, Finish finish) {
+  return emulator::submit(stream, [=] {
+    return collective(comm, call, [&] { return std::vector<Bytes>{{in, blocks * call.bytes()}}; }, finish);
+  });
 }
 
 // In rank order, so that all ranks get the same bits.
@@ -171,42 +176,44 @@ int HcclGetCommAsyncError(Communicator*, int* error) { return *error = 0; }
 uint32_t HcclGetCommConfigCapability() { return 3; }  // Buffer size, determinism and name.
 int HcclSetConfig() { return 0; }
 
-int HcclAllReduce(char* in, char* out, uint64_t count, int type, int reduction, Communicator* comm) {
+int HcclAllReduce(char* in, char* out, uint64_t count, int type, int reduction, Communicator* comm, void* stream) {
   Call call = {__func__, count, type, reduction};
-  return collective(comm, call, in, 1, [&](Messages& all) { reduce_into(out, all, call, 0); });
+  return capturable(stream, comm, call, in, 1, [=](Messages& all) { reduce_into(out, all, call, 0); });
 }
-int HcclReduce(char* in, char* out, uint64_t count, int type, int reduction, uint32_t root, Communicator* comm) {
+int HcclReduce(char* in, char* out, uint64_t count, int type, int reduction, uint32_t root, Communicator* comm,
+               void* stream) {
   Call call = {__func__, count, type, reduction, root};
-  return collective(comm, call, in, 1, [&](Messages& all) {
+  return capturable(stream, comm, call, in, 1, [=](Messages& all) {
     if (comm->rank == root) reduce_into(out, all, call, 0);
   });
 }
-int HcclReduceScatter(char* in, char* out, uint64_t count, int type, int reduction, Communicator* comm) {
+int HcclReduceScatter(char* in, char* out, uint64_t count, int type, int reduction, Communicator* comm, void* stream) {
   Call call = {__func__, count, type, reduction};
-  return collective(comm, call, in, comm->size,
-                    [&](Messages& all) { reduce_into(out, all, call, comm->rank * call.bytes()); });
+  return capturable(stream, comm, call, in, comm->size,
+                    [=](Messages& all) { reduce_into(out, all, call, comm->rank * call.bytes()); });
 }
-int HcclAllGather(char* in, char* out, uint64_t count, int type, Communicator* comm) {
+int HcclAllGather(char* in, char* out, uint64_t count, int type, Communicator* comm, void* stream) {
   Call call = {__func__, count, type};
-  return collective(comm, call, in, 1, [&](Messages& all) { gather_into(out, all, call, 0); });
+  return capturable(stream, comm, call, in, 1, [=](Messages& all) { gather_into(out, all, call, 0); });
 }
-int HcclAlltoAll(char* in, uint64_t count, int type, char* out, uint64_t out_count, int out_type, Communicator* comm) {
+int HcclAlltoAll(char* in, uint64_t count, int type, char* out, uint64_t out_count, int out_type, Communicator* comm,
+                 void* stream) {
   if (count != out_count || type != out_type)
     return fail(kBadParameter, "HcclAlltoAll sends and receives the same count and data type");
   Call call = {__func__, count, type};
-  return collective(comm, call, in, comm->size,
-                    [&](Messages& all) { gather_into(out, all, call, comm->rank * call.bytes()); });
+  return capturable(stream, comm, call, in, comm->size,
+                    [=](Messages& all) { gather_into(out, all, call, comm->rank * call.bytes()); });
 }
-int HcclBroadcast(char* data, uint64_t count, int type, uint32_t root, Communicator* comm) {
+int HcclBroadcast(char* data, uint64_t count, int type, uint32_t root, Communicator* comm, void* stream) {
   Call call = {__func__, count, type, kNoReduction, root};
-  return collective(comm, call, data, comm->rank == root, [&](Messages& all) {
+  return capturable(stream, comm, call, data, comm->rank == root, [=](Messages& all) {
     if (comm->rank != root) memcpy(data, all[root]->data(), call.bytes());
   });
 }
-int HcclScatter(char* in, char* out, uint64_t count, int type, uint32_t root, Communicator* comm) {
+int HcclScatter(char* in, char* out, uint64_t count, int type, uint32_t root, Communicator* comm, void* stream) {
   Call call = {__func__, count, type, kNoReduction, root};
-  return collective(comm, call, in, comm->rank == root ? comm->size : 0,
-                    [&](Messages& all) { memcpy(out, all[root]->data() + comm->rank * call.bytes(), call.bytes()); });
+  return capturable(stream, comm, call, in, comm->rank == root ? comm->size : 0,
+                    [=](Messages& all) { memcpy(out, all[root]->data() + comm->rank * call.bytes(), call.bytes()); });
 }
 
 int HcclAlltoAllV(char* in, uint64_t* counts, uint64_t* starts, int type, char* out, uint64_t* out_counts,

@@ -14,9 +14,7 @@ SUCCEEDS(aclInit) SUCCEEDS(aclFinalize) SUCCEEDS(aclAppLog) SUCCEEDS(aclrtResetD
 SUCCEEDS(aclrtGetLastError) SUCCEEDS(aclrtPeekAtLastError) SUCCEEDS(aclrtDeviceEnablePeerAccess)
 
 // All work is done by the time its call returns.
-SUCCEEDS(aclrtDestroyStream) SUCCEEDS(aclrtDestroyStreamForce) SUCCEEDS(aclrtResetEvent) SUCCEEDS(aclrtStreamWaitEvent)
-SUCCEEDS(aclrtSynchronizeEvent) SUCCEEDS(aclrtSynchronizeStream) SUCCEEDS(aclrtSynchronizeStreamWithTimeout)
-SUCCEEDS(aclrtSynchronizeDevice) SUCCEEDS(aclrtSynchronizeDeviceWithTimeout)
+SUCCEEDS(aclrtDestroyStream) SUCCEEDS(aclrtDestroyStreamForce) SUCCEEDS(aclrtResetEvent)
 
 // Settings of kernels that never run.
 SUCCEEDS(aclrtSetDeviceSatMode) SUCCEEDS(aclrtSetOpExecuteTimeOut) SUCCEEDS(aclrtSetOpExecuteTimeOutV2)
@@ -46,3 +44,4 @@ REFUSES(aclrtDeviceGetBareTgid) REFUSES(aclrtProcessReport) REFUSES(aclrtMemExpo
 REFUSES(aclrtMemImportFromShareableHandle) REFUSES(aclrtMemSetPidToShareableHandle)
 REFUSES(rtDevBinaryRegister) REFUSES(rtFunctionRegister) REFUSES(rtGetC2cCtrlAddr) REFUSES(rtKernelLaunch)
 REFUSES(HcclCommInitAll)
+REFUSES(aclmdlRICaptureTaskGrpBegin) REFUSES(aclmdlRIDebugPrint) REFUSES(aclmdlRIDebugJsonPrint)

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "common.h"
+#include "graphs.h"
 
 namespace {
 constexpr int kInvalidParameter = 100000, kNoMemory = 207001;
@@ -99,15 +100,19 @@ int aclrtFreeHost(void* memory) {
   return 0;
 }
 
-int aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, int) {
+int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, int, void* stream) {
   if (bytes > room) return emulator::fail(kInvalidParameter, "the copy is longer than its destination");
-  memmove(to, from, bytes);
-  return 0;
+  return emulator::submit(stream, [=] {
+    memmove(to, from, bytes);
+    return 0;
+  });
 }
-int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, int kind, void*) {
-  return aclrtMemcpy(to, room, from, bytes, kind);
+int aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, int kind) {
+  if (int code = emulator::refuse_blocking_memory_call()) return code;
+  return aclrtMemcpyAsync(to, room, from, bytes, kind, nullptr);
 }
 int aclrtMemset(void* to, size_t, int value, size_t bytes) {
+  if (int code = emulator::refuse_blocking_memory_call()) return code;
   memset(to, value, bytes);
   return 0;
 }

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch_npu
+from torch.utils import _pytree
 
 _C: Any = torch._C
 _KEYS = _C.DispatchKey
@@ -17,6 +19,7 @@ Device, Generator = _C.device, _C.Generator
 empty = _C._VariableFunctions.empty
 storage_at = _C._construct_storage_from_data_pointer
 set_conj, set_neg = _C._set_conj, _C._set_neg
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 no_autocast, no_torch_function = _C._DisableAutocast, _C.DisableTorchFunction
 
 _ABOVE_KERNELS = (_KEYS.AutogradFunctionality, _KEYS.AutogradOther, _KEYS.ADInplaceOrView, _KEYS.AutocastCPU)
@@ -57,6 +60,10 @@ def register(qualified: str, key: str, kernel: Callable[..., Any]) -> None:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     handle: Any = _libraries[namespace].m
     handle.impl(full_name, key, kernel, False)
+
+
+def allows_internal_formats() -> bool:
+    return bool(torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable")
 
 
 def dispatches_in_python(tensor: torch.Tensor) -> bool:

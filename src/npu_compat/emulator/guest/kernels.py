@@ -19,7 +19,7 @@ from .substitutes import SUBSTITUTES
 Kernel = Callable[..., Any]
 
 _HOST_ARGUMENTS = ("actual_seq_qlen", "actual_seq_kvlen", "seed", "offset")  # Tensors in the _v3 operators.
-_FIRST_HOST_RESULT = {"npu_fusion_attention_v3": 4, "_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
+FIRST_HOST_RESULT = {"npu_fusion_attention_v3": 4, "_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
 
 HOOKS: list[Callable[[Operands, Callable[[Operands], Any], Callable[[], Any]], Any]] = []
 """Each stands around every launch, as ``hook(operands, compute, proceed)``, and returns the launch's result.
@@ -40,7 +40,7 @@ def launch(operands: Operands, compute: Callable[[Operands], Any], deliver: Call
         result = compute(operands)
         if deliver:
             return deliver(result)
-        if first := _FIRST_HOST_RESULT.get(operands.name):
+        if first := FIRST_HOST_RESULT.get(operands.name):
             return *results_to(result[:first], operands.device), *result[first:]
         return results_to(result, operands.device)
 
@@ -106,9 +106,8 @@ def copy_kernel(op: internals.Operator) -> Kernel:
     def run(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         if target.is_cpu and target.numel():
             torch.ops.npu.get_npu_format(source)  # Like the real copy, refuses the storages of legacy torch.save.
-        return launch(
-            Operands(op, (target, source), {}), lambda host: host.args[0].copy_(host.args[1]), lambda _: target
-        )
+        operands = Operands(op, (target, source), {"non_blocking": non_blocking})
+        return launch(operands, lambda host: host.args[0].copy_(host.args[1]), lambda _: target)
 
     return _below_autograd(run)
 

@@ -32,7 +32,7 @@ class Operands:
     ) -> None:
         self.operator, self.name = op, schema(op).name.partition("::")[2]
         self.given = args, kwargs  # With the card's tensors, which `args` and `kwargs` do not keep alive.
-        self._convert = convert
+        self.convert = convert
         self._cards: list[int] = []
         self._host_tensors = False
         self._named_device: torch.device | None = None
@@ -49,7 +49,7 @@ class Operands:
             self._cards.append(value.get_device())
             if value.dtype not in dtypes.USUAL:
                 self._unusual_dtypes.append(value.dtype)
-            return self._convert(value)
+            return self.convert(value)
         kind = type(value)
         if kind is list:
             return [self._to_host(item) for item in value]

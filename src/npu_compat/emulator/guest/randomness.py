@@ -25,6 +25,8 @@ def draw(device: torch.device, generator: torch.Generator | None = None) -> tupl
         generator = torch_npu.npu.default_generators[index]
     elif generator.device.type != "npu":
         raise RuntimeError(f"Expected a 'npu' device type for generator but found '{generator.device.type}'")
+    if torch_npu.npu.is_current_stream_capturing():  # A captured kernel draws its numbers at each replay.
+        return 0, 0
     offset = generator.get_offset()
     generator.set_offset(offset + 4)
     return generator.initial_seed() % 2**63, offset

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import attention, direct_calls, fused, inference_attention, internals, jobs, kernels, randomness
+from . import attention, capture, direct_calls, experts, fused, inference_attention, internals, jobs, kernels, randomness
 from .kernels import Kernel
 
 _CARD, _AUTOGRAD = "PrivateUse1", "AutogradPrivateUse1"
@@ -17,6 +17,7 @@ _MODELS: tuple[tuple[Callable[..., Kernel], Mapping[str, Kernel]], ...] = (
     (kernels.attention_kernel, attention.OPERATORS),
     (kernels.attention_kernel, inference_attention.OPERATORS),
     (kernels.fused_kernel, fused.OPERATORS),
+    (kernels.fused_kernel, experts.OPERATORS),
     (kernels.fused_kernel, randomness.OPERATORS),
     (kernels.fused_kernel, dict.fromkeys(("npu_dtype_cast", "_npu_dtype_cast"), lambda x, dtype: x.to(dtype))),
 )
@@ -51,6 +52,7 @@ def install() -> None:
             for name in names:
                 internals.register(f"aten::{name}", _AUTOGRAD, _on_first_call(f"aten::{name}", make))
     direct_calls.listen()
+    capture.install()
     jobs.watch_process_groups()
 
 
