@@ -1,10 +1,14 @@
-"""``torch.compile``: eager without a backend, and true to eager with one."""
+"""``torch.compile``: NPU graphs or eager without inductor, and true to eager with another back end."""
+
+import copy
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 from npu_compat.core.routes import FallbackWarning
+from npu_compat.emulator import counters
 from support import close, on_card
 
 
@@ -13,8 +17,8 @@ def test_the_default_backend_runs_eagerly_with_one_notice():
     with pytest.warns(FallbackWarning, match="runs eagerly") as caught:
         compiled = torch.compile(model, mode="max-autotune")
         double = torch.compile(fullgraph=True)(lambda t: t * 2)
+        close(double(compiled(x)), 2 * model(x), 0)
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
-    close(double(compiled(x)), 2 * model(x), 0)
     assert compiled._orig_mod is model and set(compiled.state_dict()) == {"_orig_mod.weight", "_orig_mod.bias"}
 
 
@@ -44,3 +48,92 @@ def test_another_backend_gets_one_graph_and_the_same_answers():
     out, answers = torch.compile(step, backend=backend, fullgraph=True)(torch.ones(2, 2))
     on_card(out)
     assert (len(graphs), out.dtype, out[0, 0].item(), answers) == (1, torch.bfloat16, 8, (True,) * 4)
+
+
+def test_a_function_that_is_never_called_gives_no_notice():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        double = torch.compile(lambda t: t * 2)
+    with pytest.warns(FallbackWarning, match="runs eagerly"):
+        assert double(3) == 6
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("error:npu_compat")
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("settings", [{"mode": "reduce-overhead", "fullgraph": True}, {"backend": "cudagraphs"}])
+def test_cuda_graph_modes_train_by_replay(settings):
+    expected = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
+    model = copy.deepcopy(expected).cuda()
+    pairs = [(each, torch.optim.SGD(each.parameters(), 0.1)) for each in (expected, torch.compile(model, **settings))]
+    for x in torch.randn(4, 5, 4):
+        counters().reset()
+        for each, optimizer in pairs:
+            optimizer.zero_grad()
+            each(x.to(next(each.parameters()).device)).square().sum().backward()
+            optimizer.step()
+    assert not counters().calls["tanh"] + counters().calls["tanh_backward"]
+    for name, value in expected.state_dict().items():
+        close(model.state_dict()[name], value)
+
+
+@pytest.mark.filterwarnings("error:npu_compat")
+@pytest.mark.usefixtures("fresh_compiler")
+def test_each_size_gets_its_graph_and_only_the_input_is_copied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).cuda()
+    compiled = torch.compile(model, mode="reduce-overhead", dynamic=True)
+    with torch.no_grad():
+        for rows in (2, 3) * 3:
+            x = torch.randn(rows, 4, device="cuda")
+            torch.compiler.cudagraph_mark_step_begin()
+            counters().reset()
+            out = compiled(x)
+            launches = counters().calls.total() - counters().calls["fill_"]  # Older torch_npus fill in the seed.
+            close(out, model(x), 0)
+    assert launches == 1
+
+
+@torch.library.custom_op("compile_test::scaled", mutates_args=())
+def _scaled(x: torch.Tensor) -> torch.Tensor:
+    return x * x.max().item()
+
+
+_scaled.register_fake(torch.empty_like)
+_scaled.register_autograd(lambda ctx, grad: grad)
+
+
+class _WaitsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _scaled(grad)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("function", [lambda x: _scaled(x) + 1, lambda x: _WaitsInBackward.apply(x) + 1])
+def test_a_capture_that_fails_falls_back_with_a_notice(function):
+    compiled = torch.compile(function, mode="reduce-overhead")
+    with pytest.warns(FallbackWarning, match="capture failed.*107027"):
+        for x in torch.randn(4, 3, device="cuda"):
+            x = x.clone().requires_grad_()
+            ours, theirs = ((out, *torch.autograd.grad(out.square().sum(), x)) for out in (compiled(x), function(x)))
+            close(torch.stack(ours), torch.stack(theirs), 0)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(("device", "reason"), [("cuda", "writes to an input"), ("cpu", "uses cpu")])
+def test_what_no_graph_can_hold_runs_eagerly_with_the_reason(device, reason):
+    compiled = torch.compile(lambda x: x.add_(1) * 2, mode="reduce-overhead")
+    with pytest.warns(FallbackWarning, match=reason):
+        for x in [torch.full((2,), float(n), device=device) for n in range(3)]:
+            before = x.clone()
+            close(torch.stack([compiled(x), x]), torch.stack([2 * before + 2, before + 1]), 0)

@@ -4,13 +4,19 @@ A capture records kernels without running them. It refuses every read of a value
 to it, and the graph knows its tensors only by address. Code that caches card tensors must therefore ask here.
 """
 
+import functools
 import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
-# For each capture that is open, what its graph must keep alive. The first list serves a capture that we did not see
-# begin, and so is never released.
-KEPT: list[list[object]] = [[]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# For each capture that is open, the host memory that its graph reads. The first list serves a capture that we did not
+# see begin, and so is never released.
+KEPT: list[list[Tensor]] = [[]]
 
 
 def is_capturing() -> bool:
@@ -20,7 +26,28 @@ def is_capturing() -> bool:
     return torch_npu is not None and torch_npu.npu.is_initialized() and torch_npu.npu.is_current_stream_capturing()
 
 
-def keep(cached: object) -> None:
-    """Hold something from a cache for as long as the graph under capture lives, since the cache may drop it."""
-    if is_capturing():
-        KEPT[-1].append(cached)
+def to_device(constant: Tensor, device: torch.device) -> Tensor:
+    """Copies a host tensor. A graph can copy only from pinned memory, and does so again at each replay."""
+    if device.type == "cpu" or not is_capturing():
+        return constant.to(device)
+    KEPT[-1].append(constant.pin_memory())
+    return KEPT[-1][-1].to(device, non_blocking=True)
+
+
+def cache(size: int) -> Callable[[_Function], _Function]:
+    """An `lru_cache` for values that hold card tensors, which a capture bypasses.
+
+    A tensor made in a capture has no values until the replay, and a cached one may be freed before the replay.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        cached: Any = functools.lru_cache(size)(function)
+
+        @functools.wraps(function, updated=())
+        def call(*args: Any) -> Any:
+            return (function if is_capturing() else cached)(*args)
+
+        vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
+        return cast(_Function, call)
+
+    return decorate

@@ -9,12 +9,17 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from npu_compat.attention import checks, engine, host_copies
+from npu_compat.attention import checks, engine, host_copies, in_graph
 from npu_compat.attention.pattern import Pattern, Span, batch_samples, checked_spans, packed_samples
-from npu_compat.attention.tracing import never_traced
+from npu_compat.attention.tracing import one_operator
 
 
-@never_traced
+def _describe(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, bool]:
+    q, k, v = checks.inputs(q, k, v, "BNSD" if options.get("cu_seqlens") is None else "TND")
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), bool(options.get("dropout"))
+
+
+@one_operator(_describe)
 def fused_attention(
     q: Tensor,
     k: Tensor,
@@ -66,6 +71,11 @@ def fused_attention(
     layout = "BNSD" if cu_seqlens is None else "TND"
     q, k, v = checks.inputs(q, k, v, layout)
     band = checks.band(causal, window)
+    options = {"scale": scale, "dropout": dropout, "softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    bounds: Any = (cu_seqlens, cu_seqlens if cu_seqlens_k is None else cu_seqlens_k)
+    if spans is None and in_graph.must_follow(*bounds):
+        scoring = checks.scoring(q, layout, len(bounds[0]) - 1, **options)  # type: ignore[arg-type]
+        return in_graph.attend_packed(q, k, v, bounds[0], bounds[1], band, scoring, False)[0]
     if cu_seqlens is None:
         samples = batch_samples(len(q), q.shape[2], k.shape[2])
         ranges = _spans_of_rows(spans, len(q), q.shape[2])
@@ -77,7 +87,6 @@ def fused_attention(
         samples = packed_samples(q_bounds, k_bounds, len(q), len(k), names)
         ranges = _pairs("spans", spans)
     pattern = Pattern(samples, band, checked_spans(ranges, samples) if ranges else (), span_sees)
-    options = {"scale": scale, "dropout": dropout, "softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
     scoring = checks.scoring(q, layout, len(samples), **options)  # type: ignore[arg-type]
     if cu_seqlens is not None:
         return engine.attend_packed(q, k, v, pattern, scoring)[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from npu_compat.ascend import capture
 from npu_compat.attention import key_ranges
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.rows import RangesOnCard, to_card
@@ -27,7 +27,7 @@ class _Layout(NamedTuple):
     sample: Tensor
 
 
-@functools.lru_cache(CACHED_PATTERNS)
+@capture.cache(CACHED_PATTERNS)
 def _layout(pattern: Pattern, queries: int, keys: int, scores_per_pair: int, device: torch.device) -> _Layout:
     ranges = key_ranges.of_pattern(key_ranges.Shape(1, queries, keys), pattern)
     own_key, sample = (to_card(column, device) for column in key_ranges.places(pattern, queries))

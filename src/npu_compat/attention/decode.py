@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import capture
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.plan import KEY_BUDGET, plan
 from npu_compat.attention.rows import to_card
@@ -107,7 +108,7 @@ class PaddedKeys:
         return keys.index_select(0, self._rows).unflatten(0, (batch, -1))
 
 
-@functools.lru_cache(CACHED_PATTERNS)
+@capture.cache(CACHED_PATTERNS)
 def _padded_keys(pattern: Pattern, queries: int, device: torch.device) -> PaddedKeys | None:
     launches = plan(pattern).launches
     if [rows for launch in launches for rows in launch.queries] != [range(row, row + 1) for row in range(queries)]:

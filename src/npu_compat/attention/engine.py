@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import capture
 from npu_compat.attention import batched, chunked, decode, key_ranges, operators, packed
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band, Pattern, batch_samples
 from npu_compat.attention.plan import Unplannable, plan
@@ -43,7 +42,7 @@ def attend_packed(
         return out, lse if with_lse else None
 
 
-@functools.lru_cache(CACHED_PATTERNS)
+@capture.cache(CACHED_PATTERNS)
 def _on_card(unpadded: Unpadded, device: torch.device) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):
         return to_card(unpadded.queries, device).long(), to_card(unpadded.keys, device).long()
@@ -110,7 +109,7 @@ def attend_masked(
         return batched.attend_masked(q, k, v, mask, scoring, with_lse)
 
 
-@functools.lru_cache(CACHED_PATTERNS)
+@capture.cache(CACHED_PATTERNS)
 def _ranges(pattern: Pattern, batch: int, queries: int, keys: int, device: torch.device) -> RangesOnCard:
     return RangesOnCard(key_ranges.of_pattern(key_ranges.Shape(batch, queries, keys), pattern), device)
 

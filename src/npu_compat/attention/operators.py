@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import capture
 from npu_compat.ascend.chips import has_fused_operators, takes
 from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
 from npu_compat.attention.plan import MAX_TOKENS
@@ -76,11 +77,19 @@ def widened(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return torch.nn.functional.pad(q, (0, missing)), torch.nn.functional.pad(k, (0, missing))
 
 
-@functools.cache
+_compressed_masks: dict[torch.device, Tensor] = {}
+
+
 def _compressed_mask(device: torch.device) -> Tensor:
+    if device in _compressed_masks:
+        return _compressed_masks[device]
+    size = (_COMPRESSED_MASK_SIZE, _COMPRESSED_MASK_SIZE)
+    if capture.is_capturing():  # The graph makes this one, so it has no values yet and cannot be kept.
+        return torch.ones(size, dtype=torch.bool, device=device).triu_(1)
     with torch.inference_mode(False):  # A later call may have to save the mask for backward.
-        size = (_COMPRESSED_MASK_SIZE, _COMPRESSED_MASK_SIZE)
-        return torch.ones(size, dtype=torch.bool, device="cpu").triu_(1).to(device)
+        return _compressed_masks.setdefault(
+            device, torch.ones(size, dtype=torch.bool, device="cpu").triu_(1).to(device)
+        )
 
 
 class Forward(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import capture
 from npu_compat.attention.key_ranges import Array, KeyRanges
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.plan import Launch, plan
@@ -19,7 +20,7 @@ STATISTICS_LANES = 8  # The operator repeats each softmax statistic this often (
 
 def to_card(values: Array | Sequence[int], device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # A later call may have to save the tensor for backward.
-        return torch.from_numpy(np.array(values, np.int32)).to(device)
+        return capture.to_device(torch.from_numpy(np.array(values, np.int32)), device)
 
 
 class RangesOnCard:
@@ -130,7 +131,7 @@ def _sources(computed: Array, queries: int) -> Array:
     return sources
 
 
-placed_plan = functools.lru_cache(CACHED_PATTERNS)(PlacedPlan)
+placed_plan = capture.cache(CACHED_PATTERNS)(PlacedPlan)
 
 
 def joined(parts: Sequence[Tensor], blank: float) -> Tensor:

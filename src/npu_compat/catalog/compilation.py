@@ -7,7 +7,13 @@ PATCHES: tuple[Patch, ...] = (
         "torch-compile",
         "torch",
         "patches.compilation:apply",
-        "`torch.compile` runs eagerly where the NPU has no working backend.",
+        "Without a working inductor, `torch.compile` replays NPU graphs for `reduce-overhead`, and is otherwise eager.",
+    ),
+    Patch(
+        "graphs",
+        "torch",
+        "patches.graphs:apply",
+        "Convolutions can be captured in a graph, and attention reads its lengths again after a replay.",
     ),
     Patch(
         "dynamo",

@@ -1,4 +1,4 @@
-"""Teaches torch's tracer about the other patches. All that we use of dynamo's internals is here."""
+"""Teaches torch's tracer about the other patches."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch_npu
 from torch._dynamo import trace_rules
 from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.misc import PythonModuleVariable
 
+from npu_compat.ascend import chips
+from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 
 
 def apply(edits: Edits) -> None:
-    # Its rules name torch's functions, and are resolved to objects on first use.
+    # Dynamo's rules name torch's functions and cache the objects, which may be the ones from before our patches.
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
     folded: Any = torch_variables.constant_fold_functions
@@ -24,19 +27,27 @@ def apply(edits: Edits) -> None:
     constants += [torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_autocast_gpu_dtype]
     for function in constants:
         edits.set_item(TorchInGraphFunctionVariable._get_handlers(), function, _folding(function))
-        edits.remove_item(folded, function)  # That would ask in torch's name, before any handler.
+        edits.remove_item(folded, function)  # Dynamo's own folding comes first, and would ask as torch.
         if not trace_rules.is_callable_allowed(function):
             trace_rules._allowed_callable_ids.add(id(function))
             edits.on_undo(lambda function=function: trace_rules._allowed_callable_ids.remove(id(function)))  # type: ignore[misc]
     for table in (folded, guarded):
         edits.set_item(table, torch.cuda.current_device, None)
+    # The fused kernels ask about the chip and give notices. Dynamo calls these once while tracing, with no graph break.
+    about_the_chip = (
+        chips.has_fused_operators.__wrapped__,
+        chips.takes.__wrapped__,
+        torch_npu.npu.is_jit_compile_false,
+    )
+    for function in (*about_the_chip, torch.amp.is_autocast_available, routes.fallback):
+        edits.set(function, "_dynamo_marked_constant", True)
     edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
     edits.wrap(PythonModuleVariable, "var_getattr", _module_getattr)
     edits.wrap(ConstantVariable, "const_getattr", _const_getattr)
 
 
 def _as_traced_code(tx: Any, expression: str, **names: Any) -> Any:
-    """The answer that the module being traced would get. Asked from here, it would be the one for torch."""
+    """The answer that the module being traced would get. Asked from here, the answer would be the one for torch."""
     return eval(expression, {"__name__": tx.f_globals.get("__name__"), **names})
 
 

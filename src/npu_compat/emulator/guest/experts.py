@@ -14,6 +14,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from . import internals
+
 _FLOATS = (torch.half, torch.bfloat16, torch.float)
 _MAX_TENSORS, _MAX_GROUPS, _INNER_LIMIT = 128, 1024, 65536
 _MAX_TOP_K, _INDEX_LIMIT = 512, 2**24 - 1
@@ -96,7 +98,7 @@ def grouped_matmul(
     is_joined, biases = split_item in (2, 3), bias or [None] * len(weight)
 
     if len(x) > 1 or group_type == _NO_GROUPS:
-        _check(len(x) == len(weight) and group_type != _GROUPS_OF_K, "several x take one weight each, and no groups of K")
+        _check(len(x) == len(weight) and group_type != _GROUPS_OF_K, "each x takes one weight")
         _check(group_type != _NO_GROUPS or (group_list is None and not is_joined), "group_type -1 splits nothing")
         products = [_product(*each) for each in zip(x, weight, biases, strict=True)]
         return [torch.cat(products)] if is_joined else products
@@ -202,6 +204,10 @@ def unpermute_grad(
     padded_mode: bool = False,
     restore_shape: Any = None,
 ) -> tuple[Tensor, Tensor]:
+    # op-plugin 7.2.0 gives the gradient of probs the dtype of the rows. 7.3.0 mends that, and adds attention sinks.
+    is_mended = "sink" in str(internals.schema(internals.find_operator("npu::npu_fusion_attention")))
+    fits = is_mended or probs is None or probs.dtype == gradient.dtype
+    _require(fits, "moe_token_unpermute_grad", "no kernel gives probs a gradient of another dtype")
     return unpermute_grad_v2(gradient, order, len(rows), rows.dtype, probs, padded_mode, restore_shape, rows)
 
 

@@ -7,7 +7,18 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import attention, capture, direct_calls, experts, fused, inference_attention, internals, jobs, kernels, randomness
+from . import (
+    attention,
+    capture,
+    direct_calls,
+    experts,
+    fused,
+    inference_attention,
+    internals,
+    jobs,
+    kernels,
+    randomness,
+)
 from .kernels import Kernel
 
 _CARD, _AUTOGRAD = "PrivateUse1", "AutogradPrivateUse1"

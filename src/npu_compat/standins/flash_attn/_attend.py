@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.attention import checks, engine, host_copies
+from npu_compat.attention import checks, engine, host_copies, in_graph
 from npu_compat.attention.pages import Pages
 from npu_compat.attention.pattern import FULL, UNBOUNDED, Band, Pattern, batch_samples, packed_samples
 from npu_compat.attention.scoring import Scoring, needs_gradient
-from npu_compat.attention.tracing import never_traced
+from npu_compat.attention.tracing import one_operator
 from npu_compat.core import routes
 
 from ._probabilities import attend_with_probabilities
@@ -86,7 +86,27 @@ def unpacked(name: str, tensor: Tensor, layout: str) -> tuple[Tensor, ...]:
     return tensor.unbind(-3)
 
 
-@never_traced
+def _describe(q: Tensor, v: Tensor, lse_shape: Sequence[int], options: Options, with_details: bool) -> tuple[Any, bool]:
+    """What the compiler must know of a call: its results' shapes, and whether it is random."""
+    if with_details and options.dropout_p:
+        raise NotImplementedError("return_attn_probs with dropout cannot be compiled as one graph")
+    lse = q.new_empty(lse_shape, dtype=torch.promote_types(q.dtype, torch.float32)) if with_details else None
+    return _returned(q.new_empty(*q.shape[:-1], v.shape[-1]), lse), bool(options.dropout_p)
+
+
+def _describe_batch(q: Tensor, k: Tensor, v: Tensor, options: Options, with_details: bool) -> tuple[Any, bool]:
+    q, k, v = checks.inputs(q, k, v, "BSND", keep_half=True)
+    return _describe(q, v, (q.shape[0], q.shape[2], q.shape[1]), options, with_details)
+
+
+def _describe_packed(
+    q: Tensor, k: Tensor, v: Tensor, _: Boundaries, options: Options, with_details: bool, block_table: Any = None
+) -> tuple[Any, bool]:
+    q, k, v = checks.inputs(q, k.flatten(0, -3), v.flatten(0, -3), "TND", keep_half=True)
+    return _describe(q, v, (q.shape[1], q.shape[0]), options, with_details)
+
+
+@one_operator(_describe_batch)
 def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: Options, with_details: bool) -> Any:
     q, k, v = checks.inputs(q, k, v, "BSND", keep_half=True)
     band, scoring = options.band(), options.scoring(q, "BSND", len(q))
@@ -99,7 +119,7 @@ def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: Options, with_details
     return _returned(*engine.attend_batch(q, k, v, "BSND", band, scoring, with_details))
 
 
-@never_traced
+@one_operator(_describe_packed)
 def attend_packed(
     q: Tensor,
     k: Tensor,
@@ -109,6 +129,10 @@ def attend_packed(
     with_details: bool,
     block_table: Tensor | None = None,
 ) -> Any:
+    if block_table is None and in_graph.must_follow(boundaries.q, boundaries.k):
+        q, k, v = checks.inputs(q, k, v, "TND", keep_half=True)
+        band, scoring = options.band(), options.scoring(q, "TND", len(boundaries.q) - 1)
+        return _returned(*in_graph.attend_packed(q, k, v, boundaries.q, boundaries.k, band, scoring, with_details))
     band, (q_bounds, k_bounds) = options.band(), boundaries.read()
     if block_table is None:
         q, k, v = checks.inputs(q, k, v, "TND", keep_half=True)

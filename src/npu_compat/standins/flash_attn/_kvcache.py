@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,20 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import capture
 from npu_compat.attention import checks, engine, host_copies
 from npu_compat.attention.pages import Pages
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Pattern
 from npu_compat.attention.rows import to_card
-from npu_compat.attention.tracing import never_traced
+from npu_compat.attention.tracing import is_in_graph, traced_only_in_one_graph
 from npu_compat.kernels.precision import autocast_dtype, without_autocast
 
+from . import _kvcache_in_graph
 from ._attend import Options
 from .ops.triton.rotary import apply_rotary
 
-_on_card = functools.lru_cache(CACHED_PATTERNS)(to_card)
+_on_card = capture.cache(CACHED_PATTERNS)(to_card)
 
 
-@never_traced
+@traced_only_in_one_graph
 @torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
@@ -57,9 +58,18 @@ def flash_attn_with_kvcache(
         _check_tensors(q, k_cache, v_cache, k, v)
         batch, queries, added = *q.shape[:2], 0 if k is None else k.shape[1]
         options = Options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
-        band, scoring = options.band(), options.scoring(q, "BSND", batch)
         if cache_seqlens is None and k is not None:
             raise ValueError("k and v need cache_seqlens, which says where they go")
+        if block_table is not None and cache_batch_idx is not None:
+            raise ValueError("cache_batch_idx does not go with block_table")
+        rotary = None if rotary_cos is None or rotary_sin is None else (rotary_cos, rotary_sin, rotary_interleaved)
+        if (rotary_cos is not None or rotary_sin is not None) and (k is None or rotary is None):
+            raise ValueError("rotary_cos and rotary_sin go together, and need the new k and v")
+        if is_in_graph():
+            new = None if k is None or v is None else (k, v)
+            where = (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+            return _kvcache_in_graph.attend(q, (k_cache, v_cache), new, rotary, *where, options, return_softmax_lse)
+        band, scoring = options.band(), options.scoring(q, "BSND", batch)
         capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
         used = _per_row("cache_seqlens", capacity if cache_seqlens is None else cache_seqlens, batch, capacity - added)
         ends = [length + added for length in used]
@@ -68,15 +78,11 @@ def flash_attn_with_kvcache(
             raise ValueError(f"cache_leftpad is {list(firsts)}, which is beyond the keys: they end at {ends}")
         if block_table is None:
             pages, rows = None, _cache_rows(cache_batch_idx, batch, len(k_cache))
-        elif cache_batch_idx is None:
-            pages = Pages(block_table, k_cache, ends, "cache_seqlens")
         else:
-            raise ValueError("cache_batch_idx does not go with block_table")
+            pages = Pages(block_table, k_cache, ends, "cache_seqlens")
 
-        if rotary_cos is not None or rotary_sin is not None:
-            if k is None or rotary_cos is None or rotary_sin is None:
-                raise ValueError("rotary_cos and rotary_sin go together, and need the new k and v")
-            q, k = _rotated(q, k, rotary_cos, rotary_sin, used, rotary_interleaved, queries_advance=band != FULL)
+        if rotary is not None and k is not None:
+            q, k = _rotated(q, k, *rotary[:2], used, rotary_interleaved, queries_advance=band != FULL)
         if k is not None and v is not None and k.numel():
             places = [(row, length + n) for row, length in enumerate(used) for n in range(added)]
             places = [pages.place(row, token) if pages else (rows[row], token) for row, token in places]

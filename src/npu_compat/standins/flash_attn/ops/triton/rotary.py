@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.attention.tracing import never_traced
+from npu_compat.attention.tracing import traced_only_in_one_graph
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.kernels.rotary import rotated
 from npu_compat.standins.absent import absent_names
@@ -69,9 +69,17 @@ def _tables_for(
     return cos[rows].masked_fill(is_beyond, 1), sin[rows].masked_fill(is_beyond, 0)
 
 
-@never_traced
+@traced_only_in_one_graph
 def _rotate_parts(x: Tensor, parts: list[_Part], interleaved: bool, inplace: bool) -> Tensor:
-    return _Rotation.apply(x, parts, interleaved, inplace)
+    if not torch.compiler.is_compiling():
+        return _Rotation.apply(x, parts, interleaved, inplace)
+    out = x.clone()  # A compiler must see every write, so autograd follows this one.
+    with without_autocast(x):
+        for where, cos, sin in parts:
+            heads = x[where][..., : 2 * cos.shape[-1]]
+            turned = rotated(heads if heads.dim() == 4 else heads[None], cos, sin, interleaved)
+            out[where][..., : 2 * cos.shape[-1]] = turned.view(heads.shape)
+    return x.copy_(out) if inplace else out
 
 
 class _Rotation(torch.autograd.Function):
