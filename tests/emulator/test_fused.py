@@ -164,17 +164,40 @@ def test_rms_norm():
 
 
 def test_rotary_mul_is_a_complex_product():
-    angles = torch.randn(1, 1, 3, 4)
+    angles = torch.randn(1, 1, 3, 8)
     cos, sin = (table.repeat(1, 1, 1, 2).npu() for table in (angles.cos(), angles.sin()))
 
     def turn(x):
         turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
         return torch.cat([turned.real, turned.imag], -1)
 
-    agree(lambda x: torch_npu.npu_rotary_mul(x, cos, sin), turn, torch.randn(2, 2, 3, 8))
+    agree(lambda x: torch_npu.npu_rotary_mul(x, cos, sin), turn, torch.randn(2, 2, 3, 16))
 
 
 def test_swiglu():
     agree(torch_npu.npu_swiglu, lambda x: F.silu(x[..., :4]) * x[..., 4:], torch.randn(2, 3, 8))
     with pytest.raises(RuntimeError, match="odd size"):
         torch_npu.npu_swiglu(torch.ones(2, 3, device="npu"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "table", "words"),
+    [
+        ((2, 8, 1, 64), (1, 1, 1, 64), "B x N <= 8 x S"),
+        ((2, 9, 2, 64), (2, 1, 2, 64), "B x N <= 8 x S"),
+        ((2, 2, 3, 8), (1, 1, 3, 8), "aligned to 32 bytes"),
+    ],
+)
+def test_rotary_mul_refuses_the_bnsd_inputs_that_cann_does(shape, table, words):
+    x, table = torch.ones(shape, device="npu"), torch.ones(table, device="npu")
+    with pytest.raises(RuntimeError, match=words):
+        torch_npu.npu_rotary_mul(x, table, table)
+    torch_npu.npu_rotary_mul(*(each.transpose(1, 2) for each in (x, table, table)))
+
+
+def test_geglu():
+    def geglu(*options):
+        return lambda x: torch_npu.npu_geglu(x, *options)[0]
+
+    agree(geglu(), lambda x: x[..., :4] * F.gelu(x[..., 4:], approximate="tanh"), torch.randn(2, 3, 8))
+    agree(geglu(-1, 0, True), lambda x: F.gelu(x[..., :4]) * x[..., 4:], torch.randn(2, 3, 8))
