@@ -1,18 +1,30 @@
 """Fused layers on torch_npu's operators: one file for each, with the plain formula beside it."""
 
 import torch
+from torch import Tensor
 
 from npu_compat.ascend import chips
 from npu_compat.core import routes
 
-# op-plugin's manuals give these dtypes for npu_rms_norm, npu_rotary_mul and npu_swiglu.
+# op-plugin's manuals give these dtypes for npu_rms_norm, npu_rotary_mul, npu_swiglu and npu_geglu.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+# A subclass such as DTensor needs a rule for each operator, and has none for torch_npu's.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def can_fuse(operator: str, x: torch.Tensor, fits: bool = True) -> bool:
-    if x.numel() and fits and x.dtype in DTYPES and chips.is_on_fusing_card(x):
-        return True
-    if x.numel() and not x.is_cpu:
+def is_fusable(x: Tensor) -> bool:
+    """Whether the fused operators take this tensor. It is on the path of every fused call, so it avoids `x.device`."""
+    return (
+        type(x) in PLAIN_TYPES
+        and not (x.is_cpu or x.is_meta or x.is_nested)
+        and x.dtype in DTYPES
+        and x.numel() > 0
+        and chips.has_fused_operators()
+    )
+
+
+def announce_unfused(operator: str, x: Tensor) -> None:
+    """For a function that is one kernel on CUDA, and takes the plain formula here."""
+    if x.numel() and not x.is_cpu and not torch.compiler.is_compiling():
         why = f"{operator} does not take this chip, dtype or shape, so several ordinary operators do its work."
         routes.fallback("unfused", operator, why)
-    return False

@@ -1,15 +1,74 @@
-"""Gated activations."""
+"""Gated activations: SwiGLU and GeGLU."""
+
+import functools
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from npu_compat.kernels import DTYPES, can_fuse
-from npu_compat.kernels.precision import upcast
+from npu_compat.kernels import announce_unfused, is_fusable
+from npu_compat.kernels.gradients import differentiable_gradients, needs_own_backward
+from npu_compat.kernels.precision import cast, upcast
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 def swiglu(x: Tensor, y: Tensor) -> Tensor:
     """silu(x) * y."""
-    gate, up = torch.broadcast_tensors(x, y)
-    if can_fuse("npu_swiglu", gate, 1 <= gate.dim() <= 8 and up.dtype in DTYPES):
-        return torch.ops.npu.npu_swiglu(torch.cat([gate, up], -1).contiguous(), -1)
-    return (torch.nn.functional.silu(upcast(gate)) * up).to(torch.result_type(gate, up))
+    dtype = torch.result_type(x, y)
+    gate, up = (cast(each, dtype) for each in torch.broadcast_tensors(x, y))
+    if (result := gated(gate, up)) is not None:
+        return result
+    announce_unfused("npu_swiglu", gate)
+    return (functional.silu(upcast(gate)) * up).to(dtype)
+
+
+def gated(gate: Tensor, up: Tensor | None = None, activation: Activation = "silu") -> Tensor | None:
+    """activation(gate) * up, or None if the operator does not take these tensors.
+
+    Without `up`, the two are the halves of the last dimension of `gate`.
+    """
+    if not (is_fusable(gate) and 1 <= gate.dim() <= 8):
+        return None
+    if up is None:
+        if gate.shape[-1] % 2:
+            return None
+        both = gate.contiguous()
+    elif is_fusable(up) and up.shape == gate.shape and up.dtype == gate.dtype:
+        both = torch.cat([gate, up], -1).contiguous()
+    else:
+        return None
+    return _Gated.apply(both, activation) if needs_own_backward(both) else _launch(both, activation)[0]
+
+
+def _launch(both: Tensor, activation: Activation) -> tuple[Tensor, ...]:
+    """The result, and whatever else the backward operator needs."""
+    if activation == "silu":
+        return (torch.ops.npu.npu_swiglu(both, -1),)
+    return torch.ops.npu.npu_geglu(both, -1, int(activation == "gelu_tanh"), True)
+
+
+def _plain(both: Tensor, activation: Activation) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    if activation == "silu":
+        return functional.silu(gate) * up
+    return functional.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, activation: Activation) -> Tensor:
+        result, *kept = _launch(both, activation)
+        ctx.activation = activation
+        ctx.save_for_backward(both, *kept)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        both, *kept = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(functools.partial(_plain, activation=ctx.activation), grad, both), None
+        if ctx.activation == "silu":
+            return torch.ops.npu.npu_swiglu_backward(grad, both, -1), None
+        return torch.ops.npu.npu_geglu_grad(grad, both, *kept, -1, int(ctx.activation == "gelu_tanh"), True), None

@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `x.to(dtype)`, without the cost of that call when it would do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def upcast(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

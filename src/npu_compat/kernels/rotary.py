@@ -1,47 +1,155 @@
-"""Rotary position embedding."""
+"""Rotary position embedding.
+
+The operator takes four dimensions in a few layouts. B is the batch, S the sequence, N the heads and D the width.
+"""
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_compat.ascend import chips
-from npu_compat.kernels import can_fuse
-from npu_compat.kernels.precision import upcast
+from npu_compat.kernels import announce_unfused, is_fusable
+from npu_compat.kernels.gradients import needs_own_backward
+from npu_compat.kernels.precision import cast, upcast
 
 # From op-plugin's manual for npu_rotary_mul.
-_MAX_WIDTH, _MAX_BATCH_HEADS = 894, 999
+_MAX_WIDTH, _MAX_BATCH_OR_HEADS, _MAX_BATCH_HEADS_FOR_TABLE_GRADIENTS = 894, 999, 1024
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
     """Each pair of channels (a, b) becomes (-b, a)."""
     axis = -1 if interleaved else -2
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    return torch.stack([-second, first], axis).flatten(-2)
+    return join_pairs(-second, first, interleaved)
+
+
+def join_pairs(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
+    return torch.stack([first, second], -1).flatten(-2) if interleaved else torch.cat([first, second], -1)
 
 
 def full_width(table: Tensor, interleaved: bool) -> Tensor:
     """A table of [..., D / 2] as [..., 1, D], with one entry for each channel of every head."""
-    return torch.stack([table, table], -1 if interleaved else -2).flatten(-2).unsqueeze(-2)
+    return join_pairs(table, table, interleaved).unsqueeze(-2)
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """x is [B, S, N, D], and the tables are [B or 1, S, D / 2]."""
     cos, sin = full_width(cos, interleaved), full_width(sin, interleaved)
-    batch, _, heads, width = x.shape
-    fits = width <= _MAX_WIDTH and heads <= _MAX_BATCH_HEADS and _has_rotary_operator(x, interleaved)
-    if not can_fuse("npu_rotary_mul", x, fits):
-        wide = upcast(x)
-        return (wide * cos + rotate_half(wide, interleaved) * sin).to(x.dtype)
     # The operator would round the tables to the dtype of x.
-    operands = [t if x.dtype == cos.dtype == sin.dtype else t.float() for t in (x, cos, sin)]
-    if len(cos) > 1 or batch * heads > _MAX_BATCH_HEADS:
-        operands = [t.expand(batch, -1, -1, -1).flatten(0, 1)[None] for t in operands]
-    mode = {"rotary_mode": "interleave"} if interleaved else {}
-    return torch.ops.npu.npu_rotary_mul(*operands, **mode).reshape(x.shape).to(x.dtype)
+    dtype = x.dtype if x.dtype == cos.dtype == sin.dtype else torch.float32
+    if (result := fused_rotary(x, cos, sin, interleaved=interleaved, dtype=dtype)) is not None:
+        return cast(result, x.dtype)
+    announce_unfused("npu_rotary_mul", x)
+    wide = upcast(x)
+    return (wide * cos + rotate_half(wide, interleaved) * sin).to(x.dtype)
 
 
-def _has_rotary_operator(x: Tensor, interleaved: bool) -> bool:
-    if not chips.is_on_fusing_card(x):
-        return False
-    import torch_npu
+def fused_rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, dtype: torch.dtype) -> Tensor | None:
+    """x * cos + rotate_half(x) * sin in `dtype`, or None if the operator does not take these tensors.
 
-    return torch_npu.npu.is_jit_compile_false() and (not interleaved or chips.takes("npu_rotary_mul", "rotary_mode"))
+    The tables broadcast to x. If x is a transposed [B, S, N, D], so is the result, as it would be on CUDA.
+    """
+    shape, table = x.shape, cos.shape
+    if not (is_fusable(x) and is_fusable(cos) and is_fusable(sin) and _has_operator(interleaved)):
+        return None
+    if not (1 <= len(table) <= len(shape) <= 4 and table == sin.shape and table[-1] == shape[-1] <= _MAX_WIDTH):
+        return None
+    if shape[-1] % 2:
+        return None
+    if len(table) < 4:
+        x, cos, sin = (each[(None,) * (4 - each.dim())] for each in (x, cos, sin))
+    if x.shape[1] > 1 and cos.shape[1] == 1 and x.shape[2] == cos.shape[2]:
+        result = _heads_first(x, cos, sin, interleaved, dtype)
+    else:
+        result = _sequence_first(x, cos, sin, interleaved, dtype)
+    return result if result is None or len(shape) == 4 else result.reshape(shape)
+
+
+def fused_rotary_of_pairs(
+    first: Tensor, second: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, dtype: torch.dtype
+) -> Tensor | None:
+    """(first * cos - second * sin, second * cos + first * sin), joined. All four have half of the width."""
+    if first.shape != second.shape:
+        return None
+    return fused_rotary_of_half_tables(
+        join_pairs(first, second, interleaved), cos, sin, interleaved=interleaved, dtype=dtype
+    )
+
+
+def fused_rotary_of_half_tables(
+    x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, dtype: torch.dtype
+) -> Tensor | None:
+    if not (cos.dim() and sin.dim()):
+        return None
+    cos, sin = join_pairs(cos, cos, interleaved), join_pairs(sin, sin, interleaved)
+    return fused_rotary(x, cos, sin, interleaved=interleaved, dtype=dtype)
+
+
+def _has_operator(interleaved: bool) -> bool:
+    is_jit_compile_off = torch.compiler.is_compiling() or torch.npu.is_jit_compile_false()  # type: ignore[attr-defined]
+    return is_jit_compile_off and (not interleaved or chips.takes("npu_rotary_mul", "rotary_mode"))
+
+
+def _heads_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor | None:
+    batch, heads, length, width = x.shape
+    is_transposed = x.stride(1) < x.stride(2)
+    # CANN's rope_rotate_half_tiling.cpp refuses BNSD if B x N > 8 x S, as in decoding, or if D / 2 is unaligned.
+    takes_bnsd = batch * heads <= min(8 * length, _MAX_BATCH_OR_HEADS) and width // 2 * dtype.itemsize % 32 == 0
+    if takes_bnsd and not is_transposed and not interleaved and cos.shape[0] in (1, batch):
+        return _launch(x, cos, sin, interleaved, dtype)
+    if length > 1:  # With one position, a table is the same in both layouts.
+        cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
+    if (result := _sequence_first(x.transpose(1, 2), cos, sin, interleaved, dtype)) is None:
+        return None
+    return result.transpose(1, 2) if is_transposed else result.transpose(1, 2).contiguous()
+
+
+def _sequence_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor | None:
+    batch, length, heads, width = shape = x.shape
+    table = tuple(cos.shape[:3])
+    if interleaved:
+        is_bsnd = table == (1, length, 1) and batch * heads <= _MAX_BATCH_OR_HEADS
+    else:
+        is_bsnd = table in ((1, length, 1), (batch, length, 1)) and max(batch, heads) <= _MAX_BATCH_OR_HEADS
+    tables_learn = cos.requires_grad or sin.requires_grad
+    if is_bsnd and not (tables_learn and batch * heads > _MAX_BATCH_HEADS_FOR_TABLE_GRADIENTS):
+        return _launch(x, cos, sin, interleaved, dtype)
+    # Otherwise, fold every dimension along which the table varies into the sequence.
+    varying = 3 if table[2] > 1 else 2 if table[1] > 1 or length * heads > _MAX_BATCH_OR_HEADS else 1
+    heads = math.prod(shape[varying:3])
+    if heads > _MAX_BATCH_OR_HEADS or any(size not in (1, whole) for size, whole in zip(table, shape, strict=False)):
+        return None
+    cos, sin = (each.expand(*shape[:varying], *each.shape[varying:]).reshape(1, -1, 1, width) for each in (cos, sin))
+    return _launch(x.reshape(1, -1, heads, width), cos, sin, interleaved, dtype).reshape(shape)
+
+
+def _launch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor:
+    x, cos, sin = cast(x, dtype), cast(cos, dtype), cast(sin, dtype)
+    mode = ("interleave",) if interleaved else ()  # Older releases have no such argument.
+    if needs_own_backward(x, cos, sin):
+        return _Rotary.apply(x, cos, sin, mode)
+    return torch.ops.npu.npu_rotary_mul(x, cos, sin, *mode)
+
+
+class _Rotary(torch.autograd.Function):
+    """torch_npu's own gradient formula keeps x, which only the gradients of the tables need."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, mode: tuple[str, ...]) -> Tensor:
+        ctx.mode = mode
+        ctx.save_for_backward(x if cos.requires_grad or sin.requires_grad else None, cos, sin)
+        return torch.ops.npu.npu_rotary_mul(x, cos, sin, *mode)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, cos, sin = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            gradients = torch.ops.npu.npu_rotary_mul_backward(grad, grad if x is None else x, cos, sin, *ctx.mode)
+            return (gradients[0], None, None, None) if x is None else (*gradients, None)
+        interleaved = bool(ctx.mode)
+        of_x = grad * cos - rotate_half(grad * sin, interleaved)
+        if x is None:
+            return of_x, None, None, None
+        return of_x, *((grad * each).sum_to_size(cos.shape) for each in (x, rotate_half(x, interleaved))), None

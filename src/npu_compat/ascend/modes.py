@@ -1,0 +1,31 @@
+"""The modes of torch that change what an operator call means. torch has only private names for them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+_is_in_functorch, _is_jit_tracing = _C._are_functorch_transforms_active, _C._is_tracing
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode AD or jit.trace is at work. They need torch's own operators."""
+    return _is_in_functorch() or _is_jit_tracing() or forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide extra work from dispatch modes and saved-tensor hooks.
+
+    Activation checkpointing uses both, and fails if its second run of the forward pass differs from the first.
+    """
+    has_hooks = _C._autograd._saved_tensors_hooks_is_enabled()
+    keep_as_it_is = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with _python_dispatch._disable_current_modes(), keep_as_it_is if has_hooks else contextlib.nullcontext():
+        yield
