@@ -8,7 +8,7 @@ import torch
 import npu_compat
 from support import close, on_card
 
-torchvision = pytest.importorskip("torchvision", reason="torchvision has no CPU build for this torch")
+torchvision = pytest.importorskip("torchvision")
 ops, io = torchvision.ops, torchvision.io
 
 pytestmark = pytest.mark.filterwarnings("ignore:npu_compat")

@@ -8,9 +8,9 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from npu_compat.ascend import dispatcher
+from npu_compat.ascend.torch_private import tree_map_only
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
