@@ -39,9 +39,9 @@ def test_a_mode_may_choose_cuda_itself():
 
 
 def test_fx_nodes_name_torchs_functions():
-    traced = torch.fx.symbolic_trace(lambda x: torch.zeros_like(x, device="cuda") + torch.arange(x.size(0)))
-    assert [node.target for node in traced.graph.nodes][1] is torch.zeros_like and "torch.zeros_like(" in traced.code
-    assert torch.arange in [node.target for node in traced.graph.nodes]
+    traced = torch.fx.symbolic_trace(lambda x: torch.zeros_like(x, device="cuda") + torch.rand_like(x))
+    _, zeros, random, *_ = traced.graph.nodes
+    assert zeros.target is torch.zeros_like and random.target is torch.rand_like and "torch.zeros_like(" in traced.code
 
 
 def test_the_default_device_reaches_every_factory_that_torch_lists():

@@ -17,7 +17,7 @@ import torch_npu
 from torch.autograd.profiler_util import EventList, FunctionEvent
 from torch.profiler import ProfilerActivity
 
-from npu_compat.core import routes
+from npu_compat.core import hardware, routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.translation import to_npu
 
@@ -39,7 +39,13 @@ class _Recording:
     """One cycle of a profile on the NPU."""
 
     def __init__(self, profile: Any) -> None:
-        self._npu = _NpuProfile(**{name: getattr(profile, name) for name in _OPTIONS})
+        theirs: Any = torch_npu.profiler
+        self._npu = _NpuProfile(
+            # An emulated card writes no device data, and torch_npu 2.7.1 cannot read a profile that lacks it.
+            activities=[theirs.ProfilerActivity.CPU] if hardware.is_emulated() else None,
+            experimental_config=theirs._ExperimentalConfig(export_type="text"),  # Some releases warn at their default.
+            **{name: getattr(profile, name) for name in _OPTIONS},
+        )
         self._events: EventList | None = None
 
     def start(self) -> bool:
