@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 import random
+import runpy
 import tracemalloc
 
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from npu_compat.cli import main
 from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
 from npu_compat.diagnosis.errors.search import find_in_blocks, find_in_text
-from support import cli, laptop_environment
+from support import REPOSITORY, cli, laptop_environment
 
 pytestmark = pytest.mark.torch_free
 
@@ -43,7 +44,7 @@ MESSAGES = {
     "fork": "RuntimeError: Cannot re-initialize NPU in forked subprocess.",
     "out-of-memory": "torch.OutOfMemoryError: NPU out of memory. Tried to allocate 1.50 GiB (NPU 0; 60.97 GiB total",
     "allocator-option": "RuntimeError: Unrecognized key 'backend' in NPU allocator config.",
-    "bad-address": "RuntimeError: ACL stream synchronize failed, error code:507015",
+    "bad-address": "RuntimeError: ACL stream synchronize failed, error code:507015: MTE instruction is out of range",
     "ai-core-timeout": "rtStreamSynchronize execute failed, runtime result = 507014[FUNC:ReportCallError]",
     "ai-cpu-fault": "error code is 507018",
     "vector-core-fault": "synchronize stream failed, ret=507035",
@@ -70,11 +71,37 @@ MESSAGES = {
     "hccl-port": "EJ0003: [PID: 88] Failed to bind the IP port.",
     "wrong-interface": "EI0001: Environment variable is invalid.\n[Init][HostIP]get host ip fail by socket Ifname.",
     "hccl-variable": "EI0001: Environment variable [HCCL_ALGO] is invalid.",
+    "cann-python-path": "error code is 500001\nEC0010: Failed to import Python module [No module named 'tbe.common'.]",
+    "cann-numpy": "error code is 500001\nEC0010: Failed to import Python module ["
+    "np.float_ was removed in the NumPy 2.0 release",
+    "old-system-library": "ImportError: /lib64/libstdc++.so.6: version `GLIBCXX_3.4.29' not found",
+    "no-kernel-for-backend": "Could not run 'aten::add' with arguments from the 'SparsePrivateUse1' backend.",
+    "cuda-compiler": "OSError: CUDA_HOME environment variable is not set.",
+    "nvidia-triton": "RuntimeError: 0 active drivers ([]). There should only be one.",
+    "triton-compiler": "triton.compiler.errors.MLIRCompilationError:",
+    "card-in-other-container": "dcmi model initialized failed, because the device is used. ret is -8020",
+    "runtime-memory": "error code is 207001\nEL0004: [PID: 1] 2025-01-01-00:00:00.000.000 Failed to allocate memory.",
+    "shared-memory": "Unexpected bus error. This might be caused by insufficient shared memory (shm).",
+    "allocator-conflict": "Both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF have been set",
+    "hardware-fault": "NPU function error: HBM MULTI BIT ECC ERROR. error code is 507054",
+    "operator-argument": "error code is 161002\nEZ1001: [PID: 7] 2025-01-01-00:00:00.000.000 Dim 4 is out of range.",
+    "too-many-dimensions": "AclNN_Parameter_Error(EZ1001): The self tensor cannot be larger than 8 dimensions.",
+    "float8": "error code is 561103\nEZ1001: self not implemented for DT_FLOAT8_E4M3FN, should be",
+    "operator-dtype": "EZ1001: self not implemented for DT_INT16, should be in dtype support list [DT_DOUBLE]",
+    "no-cpu-backend": "RuntimeError: No backend type associated with device type cpu",
+    "master-port": "DistNetworkError: The server socket has failed to listen on any local network address.",
+    "shared-card": "HCCL function error: the ranks use the same physical device",
+    "gloo-interface": "RuntimeError: Gloo connectFullMesh failed with",
+    "rank-table": "EI0004: The ranktable or rank is invalid",
+    "card-network": "Execution_Error_ROCE_CQE(EI0013): An error CQE occurred during operator execution.",
+    "rank-lost": "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer",
     "root-not-reached": "Ranktable_Detect_Failed(EI0015): Failed to collect cluster information",
     "connect-timeout": "EI0006: Getting socket times out.",
     "ranks-disagree": "EI0005: The arguments for collective communication are inconsistent between ranks",
     "collective-timeout": "EI0002: The wait execution of the Notify register times out.",
 }
+ACCURACY = runpy.run_path(str(REPOSITORY / "benchmarks" / "explain_accuracy.py"))
+REAL_TEXTS = list(ACCURACY["read"]("development.txt"))
 FAILED_RUN = f"""\
 加载模型 loading
 [rank0]: {MESSAGES["float64-cast"]}
@@ -100,11 +127,36 @@ def explain(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("error", KNOWN_ERRORS, ids=lambda error: error.name)
-def test_each_known_error_is_found_alone_in_its_message(error):
-    (finding,) = find_in_text(MESSAGES[error.name])
-    assert finding.error is error
+@pytest.mark.parametrize("name", MESSAGES)
+def test_a_known_error_is_found_alone_in_its_message(name):
+    (finding,) = find_in_text(MESSAGES[name])
+    assert finding.error.name == name
     assert "{}" not in finding.cause + finding.remedy
+
+
+@pytest.mark.parametrize("entry", REAL_TEXTS, ids=lambda entry: entry.thread)
+def test_a_real_error_text_gets_its_cause_first(entry):
+    assert find_in_text(entry.text)[0].error.name in entry.right_answers
+
+
+def test_each_known_error_has_a_text_and_names_only_errors_that_exist():
+    names = sorted(error.name for error in KNOWN_ERRORS)
+    assert names == sorted({*MESSAGES, *(name for entry in REAL_TEXTS for name in entry.right_answers)})
+    assert {name for error in KNOWN_ERRORS for name in f"{error.replaces} {error.only_with}".split()} <= set(names)
+    codes = [code for error in KNOWN_ERRORS for code in error.codes]
+    assert len(codes) == len(set(codes))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (MESSAGES["operator-argument"], ": Dim 4 is out of range."),
+        ('{"detail":"AclNN_Parameter_Error(EZ1001): 形状 bad shape.\\n TraceBack"}', "bad shape."),
+        ("(E89999):  In TND, T(8) is wrong[FUNC:Check][FILE:a_tiling.cpp]", ": In TND, T(8) is wrong."),
+    ],
+)
+def test_canns_own_reason_is_quoted(text, reason):
+    assert find_in_text(text)[0].cause.endswith(reason)
 
 
 def test_causes_come_first_and_repeats_are_folded():
@@ -193,6 +245,15 @@ def test_an_ordinary_log_gives_no_finding(explain):
     ]
     lines += ["sha 7fEI0002a9", "The context is empty, so retrieval is skipped", "init env failed, retrying the gym"]
     lines += ["RuntimeError: Cannot use ReduceOp.BAND with NCCL", "CUDA out of memory. Tried to allocate 2 GiB"]
+    lines += [
+        "WARNING [_custom_ops.py:21] Failed to import from vllm._C with ImportError('libcudart.so.12: cannot open "
+        "shared object file: No such file or directory')",
+        "UserWarning: Failed to load image Python extension: torchvision/image.so: undefined symbol: _ZN3c1017Register",
+        "INFO [importing.py:53] Triton is installed but 0 active drivers found",
+        "aclnnAdd or aclnnAddGetWorkspaceSize not in libopapi.so, or libopapi.so not found. Will call acl_op::add",
+        "DrvMngGetConsoleLogLevel failed. (ret=4)",
+        "Timed out waiting for the simulator; ssh: Connection closed by peer; setup failed!",
+    ]
     status, printed = explain("\n".join(lines).encode())
     assert (status, printed.out) == (0, "No known Ascend error was found.\n")
     assert explain(b"")[0] == 0
@@ -202,6 +263,15 @@ def test_an_ordinary_log_gives_no_finding(explain):
 def test_a_log_that_cannot_be_read_is_not_called_clean(explain, data, reason):
     status, printed = explain(data)
     assert status == 2 and reason in printed.err
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress])
+def test_a_cut_log_is_read_as_far_as_it_goes(explain, compress):
+    steps = b"".join(b"step %d\n" % step for step in range(9999))
+    status, printed = explain(compress(FAILED_RUN.encode() + steps)[:-500], "--json")
+    document = json.loads(printed.out)
+    assert [(found["name"], found["line"], found["count"]) for found in document["findings"]] == IN_FAILED_RUN
+    assert status == 1 and not document["complete"] and "cut short" in printed.err
 
 
 def test_a_missing_file_or_a_folder_exits_2(tmp_path, capsys):

@@ -16,6 +16,12 @@ PATCHES: tuple[Patch, ...] = (
         "An Ascend error that ends a multiprocessing.Process gains its cause and remedy too.",
     ),
     Patch(
+        "explain-notebook-errors",
+        "IPython.core.interactiveshell",
+        "diagnosis.errors.hooks:explain_errors_in_ipython",
+        "An Ascend error in IPython or Jupyter gains its cause and remedy under the cell's traceback.",
+    ),
+    Patch(
         "run-report",
         None,
         "_layer:keep_report_file",

@@ -25,11 +25,18 @@ def run(options: argparse.Namespace) -> int:
         with open(0 if options.log == "-" else options.log, "rb", closefd=options.log != "-") as stream:
             if not stream.peek(1):
                 print("npu-compat: the log is empty. Errors go to stderr, which 2>&1 adds to it.", file=sys.stderr)
-            findings = find_in_blocks(log_text.blocks(stream))
+            log = log_text.Log(stream)
+            findings = find_in_blocks(log.blocks())
     except (OSError, log_text.UnreadableLog) as error:
         return output.could_not_run(f"cannot read {options.log}: {getattr(error, 'strerror', None) or error}")
+    if log.why_incomplete:
+        message = f"{options.log} is cut short or damaged ({log.why_incomplete})"
+        if not findings:
+            return output.could_not_run(f"{message}, and the part before that holds no known error")
+        print(f"npu-compat: {message}. These findings are from the part before that.", file=sys.stderr)
     if options.json:
-        output.print_json({"findings": [finding.as_json() for finding in findings]}, _JSON_VERSION)
+        listed = [finding.as_json() for finding in findings]
+        output.print_json({"findings": listed, "complete": not log.why_incomplete}, _JSON_VERSION)
     elif not findings:
         print("No known Ascend error was found.")
     else:

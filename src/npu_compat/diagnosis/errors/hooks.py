@@ -11,6 +11,9 @@ from typing import Any
 
 from npu_compat.core.edits import Edits
 
+# Only the error's id is kept, since the error would keep its frames' tensors alive.
+_last_explained: int | None = None
+
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
     """The exceptions that a traceback prints, in its order."""
@@ -34,6 +37,12 @@ def _explain(error: BaseException | None) -> None:
         for finding in likely_causes("\n".join(map(str, _chain(error, set())))):
             sys.stderr.write(f"npu_compat: cause: {finding.cause}\nnpu_compat: remedy: {finding.remedy}\n")
         sys.stderr.flush()
+
+
+def _explain_main_error(error: BaseException | None) -> None:
+    global _last_explained
+    _last_explained = id(error)
+    _explain(error)
 
 
 def _chain_hook(edits: Edits, owner: Any, after: Callable[..., None]) -> None:
@@ -63,17 +72,10 @@ def _torch_npu_is_failing_to_import() -> bool:
 
 
 def explain_uncaught_errors(edits: Edits) -> None:
-    explained = None  # Only the error's id is kept, since the error would keep its frames' tensors alive.
-
-    def after_traceback(kind: object, error: BaseException, traceback: object) -> None:
-        nonlocal explained
-        explained = id(error)
-        _explain(error)
-
     def at_exit() -> None:
         """For a program that replaced the hook without calling ours, as rich and typer do."""
         error = getattr(sys, "last_value", None)
-        if id(error) != explained and "_pytest" not in sys.modules:  # pytest leaves its last failure there.
+        if id(error) != _last_explained and "_pytest" not in sys.modules:  # pytest leaves its last failure there.
             _explain(error)
 
     def withdraw() -> None:
@@ -81,10 +83,23 @@ def explain_uncaught_errors(edits: Edits) -> None:
         if not _torch_npu_is_failing_to_import():
             atexit.unregister(at_exit)
 
-    _chain_hook(edits, sys, after_traceback)
+    _chain_hook(edits, sys, lambda kind, error, traceback: _explain_main_error(error))
     _chain_hook(edits, threading, lambda failure: _explain(failure.exc_value))
     atexit.register(at_exit)
     edits.on_undo(withdraw)
+
+
+def explain_errors_in_ipython(edits: Edits) -> None:
+    """IPython and Jupyter print a cell's traceback themselves, without the hook."""
+
+    def explaining(show: Callable[..., None]) -> Callable[..., None]:
+        def showtraceback(*args: Any, **kwargs: Any) -> None:
+            show(*args, **kwargs)
+            _explain_main_error(getattr(sys, "last_value", None))  # IPython stores the error there for %debug.
+
+        return showtraceback
+
+    edits.wrap(sys.modules["IPython.core.interactiveshell"].InteractiveShell, "showtraceback", explaining)
 
 
 def explain_errors_of_child_processes(edits: Edits) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_compat.diagnosis.errors.known import KNOWN_ERRORS, KnownError
+from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
+from npu_compat.diagnosis.errors.known.entry import KnownError
 
 _REACH = 2000  # How much of a line is read on either side of a fragment.
 _MOST_DETAILS = 5
@@ -21,7 +22,8 @@ _LINE_END = re.compile(rb"[\r\n]")
 _RANK = re.compile(rb"\[(?:[Rr]ank|default) ?(\d{1,6})\]|RankID:(\d{1,6})\b|^ *(\d{1,6}): |^\[\d+,(\d{1,6})\]<std")
 # A bare number is as likely a step, a pid or the end of a loss, so the words before it must call it a code.
 _CODE = re.compile(
-    rb"(?:code(?: is)?|Code|ret(?<!\wret)(?:[Vv]al)?|runtime result|error|Error|ERROR|failed(?: with)?|status)"
+    rb"(?:code(?: is)?|Code|ret(?<!\wret)(?:[Vv]al)?|runtime result|"
+    rb"error|Error|ERROR|errno|error no is|failed(?: with)?|status)"
     rb"[ :=\[(]{1,4}(\d{6})(?!\w|\.\d)"
 )
 _DIGITS_ALIKE = bytes.maketrans(b"123456789\r", b"000000000\n")
@@ -89,7 +91,7 @@ def _plain(text: bytes) -> bytes:
 
 def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]:
     """The piece without colour, and where each error shows in it, by a fragment (True) or by a code."""
-    # With their digits made alike, a log's lines fall into a few shapes. Only those are searched for everything.
+    # Most lines of a log differ only in their digits. Searching the few distinct lines first rules out most fragments.
     shapes = _plain(b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
     candidates = [(fragment, error) for fragment, shape, error in _FRAGMENTS if shape in shapes]
     has_code = b"000000" in shapes and _CODE.search(shapes)
@@ -122,6 +124,12 @@ def _excerpt(piece: bytes, start: int, at: int, end: int) -> str:
     return (("..." + before[-120:] if len(before) > 123 else before) + after[:240] + "..." * (len(after) > 240)).strip()
 
 
+def _fits(error: KnownError, line: bytes) -> bool:
+    if error.only_if and not re.search(error.only_if.encode(), line):
+        return False
+    return not (error.unless and re.search(error.unless.encode(), line))
+
+
 class _Search:
     def __init__(self) -> None:
         self._found: dict[str, Finding] = {}
@@ -151,7 +159,7 @@ class _Search:
         line = piece[start:end]
         if _OUR_OWN_WORDS.search(line):
             return
-        if by_fragment and error.only_if and not re.search(error.only_if.encode(), line):
+        if by_fragment and not _fits(error, line):
             return
         finding = self._found.get(error.name)
         if finding is None:
@@ -165,7 +173,7 @@ class _Search:
             finding.ranks[int(rank[rank.lastindex or 0])] = None
         if error.detail:
             for detail in re.findall(error.detail.encode(), line):
-                finding.add_detail(detail[:100].decode())
+                finding.add_detail(_CONTROL.sub(" ", detail[:300].decode(errors="ignore")))
 
     def findings(self) -> list[Finding]:
         found = self._found.values()
@@ -173,7 +181,7 @@ class _Search:
             for finding in found:
                 finding.line = self._line_by_returns[finding.error.name]
         kept = [finding for finding in found if finding.error.only_with in ("", *self._found)]
-        replaced = {name for finding in kept for name in (finding.error.only_with, finding.error.replaces)}
+        replaced = {name for finding in kept for name in (finding.error.only_with, *finding.error.replaces.split())}
         kept = [finding for finding in kept if finding.error.name not in replaced]
         return sorted(kept, key=lambda finding: _KIND_ORDER.index(finding.error.kind))
 

@@ -1,0 +1,139 @@
+"""Errors from code or packages that were made for CUDA."""
+
+from npu_compat.diagnosis.errors.known.entry import ATTRIBUTE, HARMLESS, NOT_FOUND, KnownError
+
+_OPERATOR = r"Could not run '([\w:.]+)'"
+_CUDA_LIBRARY = (
+    r"\b(lib(?:cu(?:da|blas|dnn|fft|sparse|pti)|nccl|nvrtc|nvidia|npp|(?:torch|c10)_cuda)[\w.-]{0,40}): cannot open"
+)
+
+ERRORS = (
+    KnownError(
+        "cuda-extension",
+        "The code called an operator ({}) of a CUDA extension, which is not built on Ascend.",
+        "Take the non-CUDA branch. NPU_COMPAT_NATIVE=<package> tells that package that the card is not CUDA.",
+        ("'_OpNamespace' '_C' object has no attribute", "'_OpNamespace' '_moe_C' object has no attribute"),
+        detail=ATTRIBUTE,
+        no_detail="in torch.ops._C",
+    ),
+    KnownError(
+        "no-npu-kernel",
+        "{} has no kernel for the NPU, and none for the CPU, to which torch_npu then sends it. If your tensors "
+        "are on a card, that is why the message names the CPU.",
+        "Use the library's plain PyTorch path, or register an NPU kernel. If it is a CUDA extension, "
+        "NPU_COMPAT_NATIVE=<package> tells that package that the card is not CUDA.",
+        ("with arguments from the 'CPU' backend",),
+        replaces="cpu-fallback",
+        detail=_OPERATOR,
+        no_detail="The operator",
+    ),
+    KnownError(
+        "no-kernel-for-backend",
+        "{} has no kernel for this kind of NPU tensor.",
+        "Do this step on the CPU, or make a sparse, quantised or nested tensor dense first.",
+        ("with arguments from the '",),
+        only_if=r"from the '\w*(PrivateUse1|npu|NPU)' backend",
+        detail=_OPERATOR,
+        no_detail="The operator",
+    ),
+    KnownError(
+        "untranslated-cuda",
+        "A CUDA call reached torch untranslated.",
+        "Import npu_compat first in this process, or use `npu-compat run`. npu_compat.status() says if it is on.",
+        (
+            "Torch not compiled with CUDA enabled",
+            "with arguments from the 'CUDA' backend",
+            "module 'torch._C' has no attribute '_cuda_",
+            "Distributed package doesn't have NCCL built in",
+            "Found no NVIDIA driver on your system",
+            "not linked with support for cuda devices",
+            "Attempting to deserialize object on a CUDA device",
+        ),
+        unless=HARMLESS,
+    ),
+    KnownError(
+        "cuda-library",
+        "A package was built for CUDA, and needs {}. The traceback names the package.",
+        "Uninstall it, or install its CPU build. "
+        "`npu-compat install` chooses torchvision and torchaudio, and leaves out the rest.",
+        (NOT_FOUND,),
+        only_if=_CUDA_LIBRARY,
+        unless=HARMLESS,
+        detail=_CUDA_LIBRARY,
+        no_detail="a CUDA library",
+    ),
+    KnownError(
+        "cuda-compiler",
+        "A package tried to compile CUDA code.",
+        "Install the project with `npu-compat install`, which leaves such packages out, or switch off its "
+        "CUDA extension.",
+        (
+            "CUDA_HOME environment variable is not set",
+            "CUDA_HOME does not exist",
+            "nvcc was not found",
+            "No such file or directory: 'nvcc'",
+        ),
+        unless=HARMLESS,
+    ),
+    KnownError(
+        "flash-attn-missing",
+        "flash-attn is a CUDA package, and cannot be installed on Ascend.",
+        'Import npu_compat first, which supplies it; or use attn_implementation="sdpa".',
+        (
+            "No package metadata was found for flash_attn",
+            "No module named 'flash_attn",
+            "the package flash_attn seems to be not installed",
+        ),
+        unless=HARMLESS,
+    ),
+    KnownError(
+        "nvidia-triton",
+        "Triton found no driver for the card. "
+        "The installed triton may be NVIDIA's, or may have overwritten triton-ascend.",
+        "`pip uninstall triton triton-ascend`. "
+        "Then install only triton-ascend, or switch off the project's Triton kernels.",
+        ("0 active drivers", "libcuda.so cannot found"),
+        unless=HARMLESS,
+    ),
+    KnownError(
+        "triton-mismatch",
+        "Triton is missing, or lacks a part that this code uses. "
+        "triton and triton-ascend may have overwritten each other.",
+        "`pip uninstall triton triton-ascend`, then install the triton-ascend that the project names.",
+        ("module 'triton", "No module named 'triton", "' from 'triton", "2 active drivers"),
+        only_if="has no attribute|cannot import name|No module named 'triton['.]|active drivers",
+        unless=HARMLESS,
+    ),
+    KnownError(
+        "triton-buffer",
+        "A Triton kernel needs more on-chip memory than an Ascend core has (its unified buffer, UB).",
+        "Use a smaller block size in that kernel, or switch off the Triton kernel or torch.compile.",
+        ("ub overflow, requires", "cbuf overflow, requires", "error: ub overflow"),
+        replaces="triton-compiler",
+    ),
+    KnownError(
+        "triton-compiler",
+        "triton-ascend could not compile a kernel. "
+        "The kernel may be written for CUDA, or triton-ascend may not match CANN.",
+        "Install the triton-ascend that goes with this CANN, or use the plain PyTorch path.",
+        ("MLIRCompilationError", "bishengir-compile", "Failed to run BiShengHIR pipeline"),
+        only_if="Error|error|Failed",
+        kind="symptom",
+    ),
+    KnownError(
+        "compile-backend",
+        "torch.compile's NPU backend may not match this torch.",
+        "Run eagerly: remove torch.compile, or set TORCHDYNAMO_DISABLE=1.",
+        ("No module named 'torch._inductor.triton_heuristics'", "Device npu not supported"),
+    ),
+    KnownError(
+        "mixed-devices",
+        "One operator got tensors on different devices ({}).",
+        "Move them to one device. A tensor made without device= is on the CPU, and device_map spreads a "
+        "model over the cards.",
+        ("Expected all tensors to be on the same device",),
+        only_if=r"npu|NPU",
+        detail=r"two devices, (\w+(?::\d+)? and \w+(?::\d+)?)",
+        no_detail="a card and the CPU, or two cards",
+    ),
+)
