@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from npu_compat.attention import decode, operators
 from npu_compat.attention.pattern import FULL, Band
-from npu_compat.attention.rows import STATISTICS_LANES
 from npu_compat.attention.scoring import Result, Scoring
 
 
@@ -31,31 +29,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, band: Band, scoring: Sc
         out = torch.nn.functional.pad(out, (*(0, 0) * (3 - axis), masked_rows, 0))
         lse = None if lse is None else torch.nn.functional.pad(lse, (masked_rows, 0), value=math.inf)
     return out, lse
-
-
-def backward_into(
-    into: Sequence[Tensor],
-    grad: Tensor,
-    inputs: Sequence[Tensor],
-    out: Tensor,
-    lse: Tensor,
-    band: Band,
-    scoring: Scoring,
-) -> None:
-    """Writes the gradients of BSND inputs, given a softmax that may reach over more keys than theirs."""
-    q, k, v = inputs
-    masked_rows, queries, unseen, keys = band.trim((0, q.shape[1], 0, k.shape[1]))
-    q, grad, out, k, v = q[:, masked_rows:], grad[:, masked_rows:], out[:, masked_rows:], k[:, unseen:], v[:, unseen:]
-    for total in into:
-        total.zero_()
-    if not q.numel():
-        return
-    row_max = lse[:, :, masked_rows:, None].float().repeat(1, 1, 1, STATISTICS_LANES)
-    forward = operators.Forward(out, row_max, torch.ones_like(row_max), out.new_empty(0), 0, 0, 0)
-    call = operators.Call("BSND", scoring, band.within(queries - masked_rows, keys - unseen))
-    shares = call.backward(*operators.widened(q, k, v), v, grad, forward)
-    for total, first, share in zip(into, (masked_rows, unseen, unseen), shares, strict=True):
-        total[:, first:] = share[..., : total.shape[-1]]
 
 
 def attend_masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring, with_lse: bool) -> Result:

@@ -96,7 +96,7 @@ def _attend_tile(
         chance = torch.rand(weights.shape, dtype=torch.float32, device=q.device, generator=generator)
         weights = weights.masked_fill(chance < scoring.dropout, 0) / (1 - scoring.dropout)
     out = (weights.view(batch, groups, -1, len(key)) @ v).view(batch, heads, rows, -1) / total
-    return out, (top + total.detach().log()).masked_fill(is_fully_masked, math.inf)[..., 0]
+    return out, (top + total.log()).masked_fill(is_fully_masked, math.inf)[..., 0]
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -118,12 +118,11 @@ class _Chunked(torch.autograd.Function):
             parts = _upcast(_parts(operands, tile), ctx.dtype)
             out[:, :, tile.queries], lse[:, :, tile.queries] = _attend_tile(parts, tile, layout, scoring, None)
         ctx.save_for_backward(*operands)
-        ctx.mark_non_differentiable(lse)
         return out.detach(), lse
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
         operands, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         wanted = [n for n, is_needed in enumerate(needed) if is_needed]
         totals = tuple(torch.zeros_like(t, dtype=ctx.dtype) if n in wanted else None for n, t in enumerate(operands))
@@ -135,8 +134,10 @@ class _Chunked(torch.autograd.Function):
             parts = _upcast(_parts(operands, tile), ctx.dtype)
             leaves = [parts[n].requires_grad_() for n in wanted]
             with torch.enable_grad(), without_autocast(grad):
-                out, _ = _attend_tile(parts, tile, ctx.layout, ctx.scoring, generator)
-                shares = torch.autograd.grad(out, leaves, grad[:, :, tile.queries].to(ctx.dtype))
+                results: tuple[Tensor, ...] = _attend_tile(parts, tile, ctx.layout, ctx.scoring, generator)
+                results = results[: 1 + results[1].requires_grad]  # The log-sum-exp does not depend on v.
+                grads = [each[:, :, tile.queries].to(ctx.dtype) for each in (grad, lse_grad)]
+                shares = torch.autograd.grad(results, leaves, grads[: len(results)])
             for total, share in zip((t for t in _parts(totals, tile) if t is not None), shares, strict=True):
                 total.add_(share)
         return None, None, *(None if t is None else t.to(like.dtype) for t, like in zip(totals, operands, strict=True))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from npu_compat.attention import host_copies, key_ranges
+from npu_compat.attention import host_copies, stripes
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.prepared import PreparedMask
 
@@ -21,6 +20,7 @@ class Recognised(NamedTuple):
     visible: Tensor | None = None  # A float mask as booleans, which the fused operator takes.
     has_fully_masked_rows: bool = False
     prepared: PreparedMask | None = None  # If samples, a window and spans describe the mask.
+    has_finite_masked_rows: bool = False  # A softmax over such a row gives equal weights, where -inf gives none.
 
 
 def recognise(mask: Tensor, shape: Shape, layer: object = None) -> Recognised:
@@ -33,22 +33,20 @@ def recognise(mask: Tensor, shape: Shape, layer: object = None) -> Recognised:
 def _recognise(mask: Tensor, shape: Shape) -> Recognised:
     if not mask.numel():
         return Recognised(mask.dtype == torch.bool)
-    visible = mask if mask.dtype == torch.bool else mask == 0
-    only_hides = visible.new_ones(())
-    if visible is not mask:
-        only_hides = (visible | (mask <= max(_HIDES, torch.finfo(mask.dtype).min / 2))).all()
-    rows = visible[:, 0].expand(-1, -1, shape.keys)
-    marks = rows.to(torch.uint8)
-    # A key that no query sees is padding. A query's keys are one range if it sees all the others from first to last.
-    facts = [only_hides, visible.any(-1).all(), (visible == visible[:, :1]).all(), rows.any(1)]
-    facts += [marks.argmax(-1), marks.flip(-1).argmax(-1), rows.sum(-1, dtype=torch.int32)]
-    hides, all_rows_see, heads_agree, key_mask, start, from_end, count = (
-        copy.values for copy in host_copies.read(facts) if copy
-    )
-    if not hides:
+    summary, facts = stripes.Summary(shape), []
+    for rows in stripes.cut(mask.shape[2], mask[:, :, 0].numel()):
+        part = mask[:, :, rows]
+        visible = part if part.dtype == torch.bool else part == 0
+        summary.add(visible[:, 0].expand(-1, -1, shape.keys))
+        is_fully_masked = ~visible.any(-1)
+        found = [(visible != visible[:, :1]).any(), is_fully_masked.any()]
+        if visible is not part:
+            found.append(~(visible | (part <= max(_HIDES, torch.finfo(part.dtype).min / 2))).all())
+            found.append((is_fully_masked & (part.amax(-1) > -torch.inf)).any())
+        facts.append(torch.stack(found))
+    prepared, (heads_differ, has_fully_masked_rows, *of_floats) = summary.read(torch.stack(facts).any(0).unbind())
+    is_bias, has_finite_masked_rows = of_floats or (False, False)
+    if is_bias:
         return Recognised(False)
-    stop, tokens_before = np.where(count, shape.keys - from_end, start), np.pad(key_mask.cumsum(1), ((0, 0), (1, 0)))
-    between = np.take_along_axis(tokens_before, stop, 1) - np.take_along_axis(tokens_before, start, 1)
-    prepared = PreparedMask(key_ranges.of_rows(shape, start, stop, key_mask != 0))
-    is_regular = heads_agree and (between == count).all() and prepared.is_regular
-    return Recognised(True, None if visible is mask else visible, not all_rows_see, prepared if is_regular else None)
+    as_booleans = mask == 0 if of_floats else None
+    return Recognised(True, as_booleans, has_fully_masked_rows, None if heads_differ else prepared, has_finite_masked_rows)

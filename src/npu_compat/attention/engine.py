@@ -28,7 +28,7 @@ def attend_packed(
 ) -> Result:
     """Attention over [T, N, D] inputs."""
     with without_autocast(q):
-        reason = operators.fallback_reason(q, k, v, "TND", scoring) or _plan_reason(pattern, scoring)
+        reason = operators.fallback_reason(q, k, v, "TND", scoring) or plan_reason(pattern, scoring)
         if reason is None and plan(pattern).launches:
             arguments = (q, k, v, pattern, scoring, with_lse)
             return (not unpadded and decode.attend_packed(*arguments)) or packed.attend(*arguments, unpadded)
@@ -124,7 +124,7 @@ def _alibi_reason(scoring: Scoring, sample: tuple[int, int, int, int]) -> str | 
     return _UNEQUAL_ALIBI if scoring.alibi_slopes is not None and q_end - q_start != k_end - k_start else None
 
 
-def _plan_reason(pattern: Pattern, scoring: Scoring) -> str | None:
+def plan_reason(pattern: Pattern, scoring: Scoring) -> str | None:
     try:
         launches = plan(pattern)
     except Unplannable as error:

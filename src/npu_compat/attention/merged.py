@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -63,17 +64,36 @@ class MergedAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, row_max, row_sum = ctx.saved_tensors
-        totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, k, v)]
-        for placed, dropout_state in zip(ctx.plan.launches, ctx.dropout_states, strict=True):
-            queries, keys = placed.queries, placed.keys
-            top, total = (placed.in_operator_order(queries.of(each)) for each in (row_max, row_sum))
-            forward = operators.Forward(queries.of(out), top, total, *dropout_state)
-            call = _call(placed.launch, ctx.scoring)
-            shares = call.backward(queries.of(q), keys.of(k), keys.of(v), queries.of(grad), forward)
-            for rows, tensor, share in zip((queries, keys, keys), totals, shares, strict=True):
-                rows.add_to(tensor, share)
+        totals = gradients(ctx.plan, ctx.scoring, (q, k, v), grad, out, row_max, row_sum, ctx.dropout_states)
         sinks_grad = None
         if sinks is not None:
             taken = (sinks.float() - row_max).exp() / row_sum
             sinks_grad = -(taken * (grad.float() * out).sum(-1)).sum(0).to(sinks.dtype)
-        return *(tensor.to(q.dtype) for tensor in totals), sinks_grad, None, None
+        return *totals, sinks_grad, None, None
+
+
+def gradients(
+    plan: PlacedPlan,
+    scoring: Scoring,
+    inputs: Sequence[Tensor],
+    grad: Tensor,
+    out: Tensor,
+    row_max: Tensor,
+    row_sum: Tensor,
+    dropout_states: Sequence[tuple[Any, ...]],
+) -> Sequence[Tensor]:
+    """The gradients of q, k and v, given the whole softmax's statistics as [T, N]."""
+    q, k, v = inputs
+    totals: list[Tensor] = []
+    for placed, dropout_state in zip(plan.launches, dropout_states, strict=True):
+        queries, keys = placed.queries, placed.keys
+        top, total = (placed.in_operator_order(queries.of(each)) for each in (row_max, row_sum))
+        forward = operators.Forward(queries.of(out), top, total, *dropout_state)
+        own = queries.of(q), keys.of(k), keys.of(v)
+        shares = _call(placed.launch, scoring).backward(*own, queries.of(grad), forward)
+        if len(plan.launches) == 1 and own[0] is q and own[1] is k:
+            return shares
+        totals = totals or [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
+        for rows, tensor, share in zip((queries, keys, keys), totals, shares, strict=True):
+            rows.add_to(tensor, share)
+    return [tensor.to(q.dtype) for tensor in totals]

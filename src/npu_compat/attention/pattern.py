@@ -98,6 +98,21 @@ def packed_samples(
     return tuple(zip(q_bounds, q_bounds[1:], k_bounds, k_bounds[1:], strict=False))
 
 
+def with_used_keys(
+    samples: tuple[Sample, ...], used: Sequence[int], skipped: Sequence[int] | None = None, name: str = "seqused_k"
+) -> tuple[Sample, ...]:
+    """The samples with only their first `used` keys, less the first `skipped` of those."""
+    room = [k_end - k_start for _, _, k_start, k_end in samples]
+    skipped = [0] * len(used) if skipped is None else skipped
+    limits = zip(skipped, used, room, strict=False)
+    if not len(used) == len(skipped) == len(room) or not all(0 <= first <= end <= most for first, end, most in limits):
+        raise ValueError(f"{name} must count the keys used in each sample, up to {room!r:.60}, not {list(used)!r:.60}")
+    return tuple(
+        (q_start, q_end, k_start + first, k_start + end)
+        for (q_start, q_end, k_start, _), first, end in zip(samples, skipped, used, strict=True)
+    )
+
+
 @functools.lru_cache(CACHED_PATTERNS)
 def checked_spans(spans: tuple[Span, ...], samples: tuple[Sample, ...], name: str = "spans") -> tuple[Span, ...]:
     """The spans that hold a token, in order."""

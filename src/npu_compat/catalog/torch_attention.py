@@ -2,4 +2,47 @@
 
 from npu_compat.core.table import Patch
 
-PATCHES: tuple[Patch, ...] = ()
+PATCHES: tuple[Patch, ...] = (
+    Patch(
+        "sdpa",
+        "torch",
+        "patches.attention.sdpa:apply",
+        "`scaled_dot_product_attention` gives CUDA's answer for every mask and shape, and fuses masks that only hide.",
+    ),
+    Patch(
+        "attention-operators",
+        "torch",
+        "patches.attention.operators:apply",
+        "ATen's flash and efficient attention operators, `varlen_attn` and context parallelism run on the engine.",
+    ),
+    Patch(
+        "sdpa-dtensor-inference",
+        "torch.distributed.tensor",
+        "patches.attention.sdpa_sharded:serve_inference_mode",
+        "Attention on DTensors is fused, and context parallelism is right, under `torch.inference_mode()` too.",
+    ),
+    Patch(
+        "sdpa-jagged",
+        "torch.nested._internal.ops",
+        "patches.attention.jagged:apply",
+        "Attention on jagged nested tensors runs fused, as a packed batch.",
+    ),
+    Patch(
+        "jagged-tensors",
+        "torch",
+        "patches.attention.jagged:allow_constructors",
+        "Jagged nested tensors can be built from tensors on the card.",
+    ),
+    Patch(
+        "flex-attention",
+        "torch.nn.attention.flex_attention",
+        "patches.attention.flex:apply",
+        "`flex_attention` fuses causal, document, window and prefix masks, and runs any other in linear memory.",
+    ),
+    Patch(
+        "diffusers-xformers",
+        "diffusers.models.attention_processor",
+        "integrations.diffusers_xformers:apply",
+        "diffusers' `enable_xformers_memory_efficient_attention()` accepts the card.",
+    ),
+)

@@ -24,8 +24,14 @@ _ROWS = (
     StandIn(
         "flash_attn",
         "2.8.3",
-        "the seven attention functions, bert_padding, layers.rotary, the RMS and layer norms, swiglu and the "
-        "cross-entropy loss",
+        "the seven attention functions and their separate passes, bert_padding, layers.rotary, the RMS and layer "
+        "norms, swiglu, the cross-entropy loss and utils.distributed",
+    ),
+    StandIn(
+        "xformers",
+        "0.0.32",
+        "ops.memory_efficient_attention with its tensor, causal and block-diagonal biases, unbind, SwiGLU, "
+        "scaled_index_add and index_select_cat",
     ),
     StandIn(
         "torchcodec",

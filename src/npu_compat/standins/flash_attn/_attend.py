@@ -159,4 +159,4 @@ def attend_packed(
 
 def _returned(out: Tensor, lse: Tensor | None) -> Any:
     """Callers use .view() on the output. Without dropout, flash-attn's probabilities are empty too."""
-    return out.contiguous() if lse is None else (out.contiguous(), lse.contiguous(), out.new_empty(0))
+    return out.contiguous() if lse is None else (out.contiguous(), lse.detach().contiguous(), out.new_empty(0))

@@ -40,4 +40,4 @@ def attend_with_probabilities(
     probabilities = q.new_zeros(len(pattern.samples), q.shape[1], rows, columns)
     for own, (start, end, _, _) in zip(probabilities, pattern.samples, strict=True):
         own[:, : end - start] = signed[start:end].transpose(0, 1)
-    return out.to(q.dtype).contiguous(), lse, probabilities
+    return out.to(q.dtype).contiguous(), lse.detach(), probabilities

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from npu_compat.standins.absent import absent_names
 
 __getattr__ = absent_names(__name__)
+
+
+def rearrange(*args: Any, **axes: Any) -> Any:
+    """einops' function, which models import from here. einops comes with flash-attn, but is optional for us."""
+    return importlib.import_module("einops").rearrange(*args, **axes)
+
+
+def repeat(*args: Any, **axes: Any) -> Any:
+    return importlib.import_module("einops").repeat(*args, **axes)
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
@@ -20,6 +32,18 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     return index_first_axis(input, indices), input
+
+
+class IndexFirstAxis:
+    apply = staticmethod(index_first_axis)
+
+
+class IndexPutFirstAxis:
+    apply = staticmethod(index_put_first_axis)
+
+
+class IndexFirstAxisResidual:
+    apply = staticmethod(index_first_axis_residual)
 
 
 def _packed(hidden_states: Tensor, is_token: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:

@@ -11,9 +11,11 @@ from npu_compat.standins.absent import absent_names
 
 from ._attend import Boundaries, Options, attend_batch, attend_packed, unpacked
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
-from ._passes import _wrapped_flash_attn_backward as _wrapped_flash_attn_backward
-from ._passes import _wrapped_flash_attn_forward as _wrapped_flash_attn_forward
+from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
 
+_wrapped_flash_attn_forward, _wrapped_flash_attn_backward = _flash_attn_forward, _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 __getattr__ = absent_names(__name__)
 
 

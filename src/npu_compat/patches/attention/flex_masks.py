@@ -1,0 +1,111 @@
+"""What a BlockMask lets each query see, worked out once for all the layers that are given it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_compat.attention import host_copies, stripes
+from npu_compat.attention.key_ranges import Array, Shape
+from npu_compat.attention.pattern import CACHED_PATTERNS
+from npu_compat.attention.prepared import PreparedMask
+from npu_compat.patches.attention.flex_mods import RecordedMod
+
+# A captured tensor up to this size is known by its values, so an equal mask in the next step is recognised.
+_COMPARED_ENTRIES = 1 << 20
+_recognised: dict[Hashable, PreparedMask | None] = {}
+
+
+class FlexMask:
+    """As in the CUDA kernel, a key is visible if its block is full, or is partial and `mask_mod` allows it."""
+
+    def __init__(self, block_mask: Any, q: Tensor, keys: int) -> None:
+        self._shape, self._heads, self._device = Shape(len(q), q.shape[2], keys), q.shape[1], q.device
+        self._block_size, self.mod = tuple(block_mask.BLOCK_SIZE), RecordedMod(block_mask.mask_mod, q.device)
+        lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
+        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+        is_compared = [not t.is_floating_point() and t.numel() <= _COMPARED_ENTRIES for t in self.mod.captured]
+        compared = [tensor for tensor, wanted in zip(self.mod.captured, is_compared, strict=True) if wanted]
+        self._copies = host_copies.read([*lists, *compared])
+        self._stamps = [
+            tensor.dtype if wanted else host_copies.once(tensor, _stamp)
+            for tensor, wanted in zip(self.mod.captured, is_compared, strict=True)
+        ]
+
+    def prepared(self) -> PreparedMask | None:
+        """The mask for the fused operators, if samples, a window and spans describe it."""
+        key = (self._shape, self._heads, self._block_size, self.mod.program, *self._copies, *self._stamps)
+        found = _recognised.pop(key) if key in _recognised else self._recognise()
+        _recognised[key] = found
+        for oldest in list(_recognised)[:-CACHED_PATTERNS]:
+            _recognised.pop(oldest, None)
+        return found
+
+    @torch.no_grad()
+    def _recognise(self) -> PreparedMask | None:
+        summary, heads_differ = stripes.Summary(self._shape), []
+        for rows in stripes.cut(self._shape.queries, self._shape.batch * self._shape.keys):
+            visible = self.visible(rows, slice(0, self._shape.keys))
+            summary.add(visible[:, 0])
+            heads_differ.append((visible != visible[:, :1]).any())
+        prepared, (is_per_head,) = summary.read([torch.stack(heads_differ).any()])
+        return None if is_per_head else prepared
+
+    @functools.cached_property
+    def _blocks(self) -> Array:
+        """Which blocks are partial and which are full, as [2, batch or 1, heads or 1, rows, columns]."""
+        rows, columns = (-(-length // size) for length, size in zip(self._shape[1:], self._block_size, strict=True))
+        counts, indices, full_counts, full_indices = (copy and copy.values for copy in self._copies[:4])
+        partial = _listed(counts, indices, columns)
+        full = np.zeros_like(partial) if full_counts is None else _listed(full_counts, full_indices, columns)
+        batch, heads, listed_rows, _ = partial.shape
+        if batch not in (1, self._shape.batch) or heads not in (1, self._heads) or listed_rows < rows:
+            raise ValueError(
+                f"block_mask has (batch, heads, rows of blocks) = {partial.shape[:3]}, which does not broadcast to "
+                f"{(self._shape.batch, self._heads, rows)}"
+            )
+        blocks = np.stack([partial, full])
+        return blocks[:, :, :1] if (blocks == blocks[:, :, :1]).all() else blocks
+
+    @functools.cached_property
+    def _blocks_on_card(self) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(self._blocks)).to(self._device)
+
+    def keys_of(self, rows: slice) -> slice:
+        """From the first block to the last in which these queries may see a key. It is never empty."""
+        height, width = self._block_size
+        used = np.flatnonzero(self._blocks[..., rows.start // height : -(-rows.stop // height), :].any((0, 1, 2, 3)))
+        first, last = (int(used[0]), int(used[-1])) if len(used) else (0, 0)
+        return slice(first * width, min((last + 1) * width, self._shape.keys))
+
+    def visible(self, rows: slice, keys: slice) -> Tensor:
+        """Booleans of [batch or 1, heads or 1, rows, keys]."""
+        indices = indices_for(self.mod, self._shape.batch, self._heads, rows, keys, self._device)
+        blocks = self._blocks_on_card
+        for axis, (index, size) in enumerate(zip(indices[2:], self._block_size, strict=True), 3):
+            blocks = blocks.index_select(axis, index // size)
+        return blocks[1] | (blocks[0] & self.mod.over(indices))
+
+
+def indices_for(mod: RecordedMod, batch: int, heads: int, rows: slice, keys: slice, device: Any) -> list[Tensor]:
+    """The arguments of a `mask_mod`. One batch row or head stands for all if the function ignores that index."""
+    sizes = [(0, count if mod.depends_on(axis) else 1) for axis, count in enumerate((batch, heads))]
+    return [torch.arange(*ends, device=device) for ends in (*sizes, (rows.start, rows.stop), (keys.start, keys.stop))]
+
+
+def _listed(counts: Any, indices: Any, columns: int) -> Array:
+    """The blocks that the first `counts` entries of each row of `indices` name, as 4-D booleans."""
+    is_used = (np.arange(indices.shape[-1]) < counts[..., None]) & (indices < columns)
+    blocks = np.zeros((*indices.shape[:-1], columns + 1), bool)
+    np.put_along_axis(blocks, np.where(is_used, indices, columns), True, -1)
+    return blocks[(None,) * (4 - blocks.ndim)][..., :columns]
+
+
+def _stamp(tensor: Tensor) -> object:
+    """`host_copies.once` returns the same object for as long as the tensor is known to be unchanged."""
+    return object()

@@ -1,0 +1,47 @@
+"""Gives the NPU kernels for ATen's flash and memory-efficient attention operators, which torch has only for CUDA.
+
+``varlen_attn``, context parallelism and ring attention in other libraries call them for their log-sum-exp.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from npu_compat.ascend import dispatcher
+from npu_compat.core.edits import Edits
+
+_OPERATORS = (
+    "_flash_attention_forward",
+    "_flash_attention_backward",
+    "_efficient_attention_forward",
+    "_efficient_attention_backward",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_efficient_attention_backward",
+)
+_ONLY_IN_NEWER_TORCH = ("_flash_attention_forward_no_dropout_inplace",)
+_KEYS: Any = torch._C.DispatchKey
+
+
+def apply(edits: Edits) -> None:
+    library = dispatcher.library_until_undone(edits, "aten")
+    for name in (*_OPERATORS, *(name for name in _ONLY_IN_NEWER_TORCH if hasattr(torch.ops.aten, name))):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "PrivateUse1"):
+            library.impl(name, functools.partial(_run, name[1:]), "PrivateUse1")
+
+
+def _run(name: str, *args: Any, **kwargs: Any) -> Any:
+    kernel = getattr(importlib.import_module("npu_compat.patches.attention.operator_kernels"), name)
+    # The dispatcher switches autograd off below its own kernel, but a backward pass may have to record a forward one.
+    with (
+        torch.no_grad(),
+        torch._C._SetExcludeDispatchKeyGuard(_KEYS.AutogradFunctionality, torch.is_inference_mode_enabled()),
+        torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, False),
+        torch._C._SetExcludeDispatchKeyGuard(_KEYS.AutocastPrivateUse1, True),
+    ):
+        return kernel(*args, **kwargs)

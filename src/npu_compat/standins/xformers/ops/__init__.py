@@ -1,0 +1,40 @@
+"""The operators of xformers that models import."""
+
+from npu_compat.standins.absent import absent_names
+
+from . import fmha
+from .fmha import (
+    AttentionBias,
+    AttentionOp,
+    AttentionOpBase,
+    LowerTriangularMask,
+    MemoryEfficientAttentionCutlassFwdFlashBwOp,
+    MemoryEfficientAttentionCutlassOp,
+    MemoryEfficientAttentionFlashAttentionOp,
+    memory_efficient_attention,
+    memory_efficient_attention_forward,
+)
+from .indexing import index_select_cat, scaled_index_add, unbind
+from .swiglu_op import SwiGLU, swiglu
+
+AttentionMask = AttentionBias
+
+__all__ = [
+    "AttentionBias",
+    "AttentionMask",
+    "AttentionOp",
+    "AttentionOpBase",
+    "LowerTriangularMask",
+    "MemoryEfficientAttentionCutlassFwdFlashBwOp",
+    "MemoryEfficientAttentionCutlassOp",
+    "MemoryEfficientAttentionFlashAttentionOp",
+    "SwiGLU",
+    "fmha",
+    "index_select_cat",
+    "memory_efficient_attention",
+    "memory_efficient_attention_forward",
+    "scaled_index_add",
+    "swiglu",
+    "unbind",
+]
+__getattr__ = absent_names(__name__)
