@@ -49,4 +49,6 @@ def _recognise(mask: Tensor, shape: Shape) -> Recognised:
     if is_bias:
         return Recognised(False)
     as_booleans = mask == 0 if of_floats else None
-    return Recognised(True, as_booleans, has_fully_masked_rows, None if heads_differ else prepared, has_finite_masked_rows)
+    return Recognised(
+        True, as_booleans, has_fully_masked_rows, None if heads_differ else prepared, has_finite_masked_rows
+    )

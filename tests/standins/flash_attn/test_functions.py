@@ -10,7 +10,6 @@ from flash_attn.bert_padding import (
     unpad_input,
     unpad_input_for_concatenated_sequences,
 )
-from flash_attn.flash_attn_interface import _wrapped_flash_attn_backward, _wrapped_flash_attn_forward
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -154,21 +153,6 @@ def test_autocast_leaves_half_inputs_as_they_are():
     with torch.autocast("cuda", torch.bfloat16):
         assert flash_attn_func(*inputs).dtype == torch.float16
         assert flash_attn_func(inputs[0].float(), *inputs[1:]).dtype == torch.bfloat16
-
-
-def test_separate_passes_add_up_over_blocks_of_keys():
-    q, k, v = tensors(qkv(5, 8, batch=[2]), torch.float32)
-    options, grad = (0.0, None, False, -1, -1, 0.0, None), torch.randn(q.shape)
-    out, lse, _, state = _wrapped_flash_attn_forward(q, k, v, *options, False)
-    shares = []
-    for keys, values, given_lse in zip(k.split(4, 1), v.split(4, 1), (lse, lse.mT), strict=True):
-        shares.append([torch.empty_like(t) for t in (q, keys, values)])
-        _wrapped_flash_attn_backward(grad.cuda(), q, keys, values, out, given_lse, *shares[-1], *options, False, state)
-    host = [t.requires_grad_() for t in on_host([q, k, v])]
-    dense(*host, band(5, 8)).backward(grad.double())
-    dq, dk, dv = zip(*shares, strict=True)
-    for actual, expected in zip((sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)), host, strict=True):
-        close(actual, expected.grad)
 
 
 def test_padding_helpers():

@@ -28,7 +28,7 @@ def test_it_has_a_spec_and_metadata():
         "import flash_attn.modules.mha",
         "from flash_attn.ops.fused_dense import FusedDense",
         "from flash_attn import flash_attn_triton",
-        "from flash_attn.flash_attn_interface import _flash_attn_varlen_forward",
+        "from flash_attn.flash_attn_interface import FlashAttnFunc",
         *(f"from {module} import no_such_name" for module in PUBLIC_MODULES),
     ],
 )

@@ -85,6 +85,23 @@ def fusion_attention_grad(a: Arguments) -> tuple[Any, ...]:
     return dq, dk, dv, dpse, *dropes, *[dsink] * ("sink" in a)
 
 
+def ring_attention_update(a: Arguments) -> tuple[Any, ...]:
+    """Merges two parts of a softmax, as op-plugin's _op_plugin_docs.py describes. Only the SBH layout is emulated."""
+    outs, tops, totals = ([a[f"{side}_{name}"] for side in ("prev", "cur")] for name in _RING_OPERANDS)
+    length, batch, _ = outs[0].shape
+    shape = (batch, tops[0].shape[1], length, 8)
+    fits = a["input_layout"] == "SBH" and (outs[0].shape, outs[0].dtype) == (outs[1].shape, outs[1].dtype)
+    if not (fits and all(t.shape == shape and t.dtype == torch.float for t in tops + totals)):
+        raise RuntimeError("npu_ring_attention_update: give two like SBH outputs and fp32 [B, N, S, 8] statistics")
+    top = torch.maximum(*tops)
+    shares = [total * (own - top).exp() for own, total in zip(tops, totals, strict=True)]
+    total, merged = shares[0] + shares[1], torch.empty_like(outs[0])
+    first, second, into = (rules.heads_first(t, "SBH", shape[1]) for t in (*outs, merged))
+    into.copy_((first * shares[0][..., :1] + second * shares[1][..., :1]) / total[..., :1])
+    return merged, top, total
+
+
+_RING_OPERANDS = ("attn_out", "softmax_max", "softmax_sum")
 OPERATORS: dict[str, Callable[[Arguments], tuple[Any, ...]]] = {
     "npu_fusion_attention": fusion_attention,
     "npu_fusion_attention_v2": fusion_attention,
@@ -92,4 +109,5 @@ OPERATORS: dict[str, Callable[[Arguments], tuple[Any, ...]]] = {
     "npu_fusion_attention_grad": fusion_attention_grad,
     "npu_fusion_attention_grad_v2": fusion_attention_grad,
     "npu_fusion_attention_grad_v3": fusion_attention_grad,
+    "npu_ring_attention_update": ring_attention_update,
 }

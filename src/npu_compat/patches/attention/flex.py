@@ -84,7 +84,10 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, enable_gqa: bool)
         raise ValueError(f"key has batch size {len(k)}, which does not broadcast to the {len(q)} of query")
     if block_mask is not None:
         checks.same_device("block_mask", block_mask.kv_num_blocks, q)
-        lengths, is_one_block = (q.shape[2], k.shape[2]), min(block_mask.BLOCK_SIZE) >= upstream._LARGE_SPARSE_BLOCK_SIZE
+        lengths, is_one_block = (
+            (q.shape[2], k.shape[2]),
+            min(block_mask.BLOCK_SIZE) >= upstream._LARGE_SPARSE_BLOCK_SIZE,
+        )
         if tuple(block_mask.shape[-2:]) != lengths and not is_one_block:
             raise ValueError(f"block_mask was created for the lengths {tuple(block_mask.shape[-2:])}, not {lengths}")
     return (q, k, v) if len(k) == len(q) else (q, k.expand(len(q), -1, -1, -1), v.expand(len(q), -1, -1, -1))

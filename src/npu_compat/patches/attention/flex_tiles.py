@@ -32,7 +32,9 @@ def attend(
     k, v, results = upcast(k), upcast(v), []
     for start, part in zip(range(0, queries, height), q.split(height, 2), strict=True):
         rows = slice(start, start + part.shape[2])
-        tile = functools.partial(_attend_tile, rows, mask.keys_of(rows) if mask else slice(0, keys), score_mod, mask, scale)
+        tile = functools.partial(
+            _attend_tile, rows, mask.keys_of(rows) if mask else slice(0, keys), score_mod, mask, scale
+        )
         if torch.is_grad_enabled():
             saved = [tensor for tensor in captured if not tensor.is_inference()]
             results.append(checkpoint(tile, part, k, v, *saved, use_reentrant=False, preserve_rng_state=False))

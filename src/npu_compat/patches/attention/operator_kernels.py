@@ -38,7 +38,12 @@ def _samples(q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor | None, used: Tens
 
 
 def _passes(
-    inputs: Sequence[Tensor], pattern: Pattern, dropout: float, scale: float | None, bias: Any = None, slopes: Any = None
+    inputs: Sequence[Tensor],
+    pattern: Pattern,
+    dropout: float,
+    scale: float | None,
+    bias: Any = None,
+    slopes: Any = None,
 ) -> Passes:
     q, k, v = inputs
     layout = "TND" if q.dim() == 3 else "BSND"
@@ -119,7 +124,9 @@ def flash_attention_backward(
     window_size_right: int | None = None,
 ) -> tuple[Tensor, ...]:
     samples = _samples(q, k, cu_q, cu_k, None) if cu_q is not None and q.dim() == 3 else ()
-    passes = _passes((q, k, v), Pattern(samples, _flash_band(is_causal, window_size_left, window_size_right)), dropout, scale)
+    passes = _passes(
+        (q, k, v), Pattern(samples, _flash_band(is_causal, window_size_left, window_size_right)), dropout, scale
+    )
     return tuple(passes.backward(grad, (q, k, v), out, lse, random_state))
 
 

@@ -60,14 +60,14 @@ def fits_native(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether torch_npu hands these to the fused operator, and that operator takes them."""
     if not q.dim() == k.dim() == v.dim() == 4:
         return False
-    (batch, heads, queries, size), (rows, groups, keys, _), value_size = q.shape, k.shape, v.shape[3]
+    (batch, heads, queries, size), (rows, groups, keys, key_size), value_size = q.shape, k.shape, v.shape[3]
     return (
         min(batch, groups, queries, keys) > 0
         and batch == rows
         and v.shape[:3] == k.shape[:3]
         and 0 < heads <= MAX_HEADS
         and heads % groups == 0
-        and 0 < value_size <= size <= MAX_HEAD_SIZE
+        and 0 < value_size <= size == key_size <= MAX_HEAD_SIZE
         and (q.element_size() == 2 or size % FLOAT32_ALIGNMENT == value_size % FLOAT32_ALIGNMENT == 0)
     )
 

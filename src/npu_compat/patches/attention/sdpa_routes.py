@@ -22,7 +22,7 @@ from npu_compat.patches.attention import sdpa, sdpa_sharded
 
 # A mask of the keys alone is repeated for each query up to this many bytes. Beyond that, one read is cheaper.
 _REPEATED_MASK_BYTES = 1 << 22
-_FIRST_TO_ZERO_MASKED_ROWS = (2, 13)  # This torch_npu passes inner_precise=2, if there is more than one query.
+_FIRST_TO_ZERO_MASKED_ROWS = [2, 13]  # This torch_npu passes inner_precise=2, if there is more than one query.
 
 
 class Options(NamedTuple):

@@ -1,7 +1,7 @@
 """``scaled_dot_product_attention`` on DTensors.
 
-torch's sharding rules and its ring attention for context parallelism exist only for the CUDA operators, so the call
-becomes one of those, as it does on CUDA. operators.py serves them on each card.
+torch's sharding rules and its ring attention for context parallelism exist only for the CUDA operators. Unless
+torch_npu brings its own, the call becomes one of those, as it does on CUDA. operators.py serves them on each card.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor
 from npu_compat.core.edits import Edits
 from npu_compat.patches.attention import sdpa
 
-# Importing this module swaps torch's ring attention for one over torch_npu's own operator.
+# torch_npu 2.13 has this module, which swaps torch's ring attention for one over torch_npu's own operator.
 _TORCH_NPU_RING = "torch_npu.distributed.tensor.experimental._context_parallel"
 
 
@@ -45,6 +45,6 @@ def serve_inference_mode(edits: Edits) -> None:
     from torch.distributed.tensor import DTensor
 
     def handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (sdpa.attend if takes(*args[:3]) else operator.decompose)(*args, **kwargs)
+        return (sdpa.attend if args[0].device.type == "npu" else operator.decompose)(*args, **kwargs)
 
     edits.set_item(DTensor._op_dispatcher._custom_op_handlers, sdpa.OPERATOR, handler)

@@ -29,7 +29,9 @@ def _forward(inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: O
     return out, lse, out.new_empty(0), random_state
 
 
-def _passes(inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: Options) -> tuple[Passes, Sequence[Tensor]]:
+def _passes(
+    inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: Options
+) -> tuple[Passes, Sequence[Tensor]]:
     q, k, v = checks.inputs(inputs[0], inputs[1], inputs[2], layout, keep_half=True)
     samples = len(pattern.samples if layout == "TND" else q)
     return Passes(layout, pattern._replace(band=options.band()), options.scoring(q, layout, samples)), (q, k, v)
