@@ -23,6 +23,7 @@ NOT_NEEDED = {"deepspeed-accelerator", "tensorflow-found-early", "run-report", "
 NOT_NEEDED_BY_RELEASE = {
     ("transformers", "4."): {"transformers-int8-experts", "transformers-video"},
     ("transformers", "5."): {"transformers-paligemma"},
+    ("torch", ("2.10.", "2.13.")): {"jagged-tensors"},
     ("torch", ("2.7.", "2.8.", "2.10.")): {"torchvision-readers"},
 }
 

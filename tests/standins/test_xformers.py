@@ -103,6 +103,18 @@ def test_three_and_five_dimensions():
     compare(grouped, lambda *inputs: dense(*inputs, band(5, 7)), *qkv(5, 7, batch=[2]))
 
 
+def test_it_is_traced_as_a_whole_graph():
+    def layers(q, k, v):
+        return memory_efficient_attention(memory_efficient_attention(q, k, v, blocks), k, v, ops.LowerTriangularMask())
+
+    blocks = fmha.BlockDiagonalMask.from_seqlens([2, 4])
+    compare(
+        torch.compile(layers, backend="aot_eager", fullgraph=True),
+        lambda q, k, v: dense(dense(q, k, v, packed_mask([2, 4], [2, 4])), k, v, top_left(6, 6)),
+        *qkv(6, batch=[1]),
+    )
+
+
 @pytest.mark.parametrize("packs", [True, False])
 def test_swiglu_has_the_parameters_of_xformers_checkpoints(packs):
     layer, x = ops.SwiGLU(8, 6, 4, _pack_weights=packs), torch.randn(3, 8)
@@ -161,9 +173,11 @@ def test_bad_input_is_named():
 
 
 @pytest.mark.frameworks
-def test_diffusers_gives_the_same_results_with_it():
+def test_diffusers_gives_the_same_results_with_it(monkeypatch):
     import diffusers
 
+    # Otherwise diffusers calls npu_geglu, even for the reference on the CPU.
+    monkeypatch.setattr("diffusers.models.activations.is_torch_npu_available", lambda: False)
     torch.manual_seed(0)
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,

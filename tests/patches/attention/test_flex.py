@@ -184,11 +184,33 @@ def test_memory_is_linear_in_length(score_mod):
     assert peak(1024) < 2.5 * peak(512)
 
 
-@pytest.mark.parametrize("settings", [{}, {"backend": "eager"}, {"backend": "eager", "fullgraph": True}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"backend": "eager"}, {"backend": "aot_eager", "fullgraph": True}], ids=str)
 def test_compiled(settings):
-    mask = torch.compile(create_block_mask, **settings)(causal, None, None, 20, 20, device="cuda")
-    compiled = torch.compile(lambda *qkv: flex_attention(*qkv, block_mask=mask), **settings)
-    compare(compiled, lambda *qkv: dense(*qkv, causal)[..., :-1], *[(1, 2, 20, 16)] * 3)
+    torch.compiler.reset()
+    ids = DOCUMENT[1, 120:140]
+    on_card = ids.cuda()
+    mask = torch.compile(create_block_mask, **settings)(
+        lambda b, h, i, j: on_card[i] == on_card[j], 1, 1, 20, 20, "cuda"
+    )
+
+    def layers(attend, mask, q, k, v, table):
+        x = attend(q, k, v, mask)
+        return x + attend(x[..., :-1], k, v, None, lambda score, b, h, i, j: score + table[h, j])
+
+    def attend(q, k, v, mask, score_mod=None):
+        out, lse = flex_attention(q, k, v, score_mod, mask, return_lse=True)
+        return torch.cat([out, lse[..., None]], -1)
+
+    counters().reset()
+    compare(
+        torch.compile(lambda *inputs: layers(attend, mask, *inputs), **settings),
+        lambda *inputs: layers(dense, lambda b, h, i, j: ids[i] == ids[j], *inputs),
+        *[(1, 2, 20, 16)] * 3,
+        (2, 20),
+    )
+    assert {launch.pairs for launch in counters().launches} == {
+        11**2 + 9**2
+    } and "flex_attention: a score_mod" in notices()
 
 
 def test_the_output_lies_as_the_query_does_and_follows_autocast():

@@ -221,14 +221,24 @@ def test_callers_that_reach_it_indirectly():
 
     mask = additive(PADDING)
     close(torch.func.grad(loss)(q.cuda(), mask.cuda()), torch.func.grad(loss)(q, mask), 1e-3)
-    script = torch.jit.CompilationUnit("def f(q, m):\n    return torch.scaled_dot_product_attention(q, q, q, m)")
+    script = torch.jit.CompilationUnit(
+        "def f(q, m):\n    return torch.ops.aten.scaled_dot_product_attention(q, q, q, m)\n"
+    )
     close(script.f(q.cuda(), PADDING.cuda()), sdpa(q, q, q, PADDING))
 
 
-@pytest.mark.parametrize("mask", [PADDING, additive(PADDING)])
-def test_it_is_traced_as_a_whole_graph(mask):
-    compiled = torch.compile(lambda q, k, v, mask: sdpa(q, k, v, mask), backend="aot_eager", fullgraph=True)
-    compare(lambda *qkv: compiled(*qkv, mask.cuda()), lambda *qkv: sdpa(*qkv, PADDING), *[SHAPE] * 3)
+def test_it_is_traced_as_a_whole_graph():
+    def layers(q, k, v, visible, added):
+        return sdpa(sdpa(sdpa(q, k, v, visible), k, v, added), k, v, is_causal=True)
+
+    compiled, masks = torch.compile(layers, backend="aot_eager", fullgraph=True), (PADDING, additive(PADDING))
+    counters().reset()
+    compare(
+        lambda *qkv: compiled(*qkv, *(mask.cuda() for mask in masks)),
+        lambda *qkv: layers(*qkv, PADDING, PADDING),
+        *[SHAPE] * 3,
+    )
+    assert fused_launches() == 2
 
 
 @pytest.mark.parametrize(
@@ -276,3 +286,11 @@ def test_a_jagged_layer_with_gaps_between_its_samples():
     assert out.shape == x.shape
     for rows in (slice(4), slice(6, 11)):
         close(out.values()[rows], sdpa(*[values[rows]] * 3))
+
+
+def test_jagged_tensors_in_a_compiled_graph():
+    values, offsets = torch.randn(7, 2, 16), torch.tensor([0, 3, 7]).cuda()
+    x = torch.nested.nested_tensor_from_jagged(values.cuda(), offsets).transpose(1, 2)
+    out = torch.compile(lambda x: sdpa(x, x, x, is_causal=True), backend="aot_eager", fullgraph=True)(x)
+    heads = values.transpose(0, 1)
+    close(out.values(), sdpa(heads, heads, heads, packed_mask([3, 4], [3, 4], causal=True)))

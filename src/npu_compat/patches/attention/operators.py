@@ -5,8 +5,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,11 +39,17 @@ def apply(edits: Edits) -> None:
 
 def _run(name: str, *args: Any, **kwargs: Any) -> Any:
     kernel = getattr(importlib.import_module("npu_compat.patches.attention.operator_kernels"), name)
-    # The dispatcher switches autograd off below its own kernel, but a backward pass may have to record a forward one.
+    with as_python_code():
+        return kernel(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def as_python_code() -> Iterator[None]:
+    """The dispatcher switches autograd off for a kernel, but a backward kernel may have to record a forward pass."""
     with (
         torch.no_grad(),
         torch._C._SetExcludeDispatchKeyGuard(_KEYS.AutogradFunctionality, torch.is_inference_mode_enabled()),
         torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, False),
         torch._C._SetExcludeDispatchKeyGuard(_KEYS.AutocastPrivateUse1, True),
     ):
-        return kernel(*args, **kwargs)
+        yield

@@ -23,6 +23,7 @@ from npu_compat.patches.attention import sdpa, sdpa_sharded
 # A mask of the keys alone is repeated for each query up to this many bytes. Beyond that, one read is cheaper.
 _REPEATED_MASK_BYTES = 1 << 22
 _FIRST_TO_ZERO_MASKED_ROWS = [2, 13]  # This torch_npu passes inner_precise=2, if there is more than one query.
+_COMPRESSED_MASK_SIZE, _TOP_LEFT_CAUSAL_MODE = 2048, 2  # From npu_fusion_attention's manual.
 
 
 class Options(NamedTuple):
@@ -61,7 +62,7 @@ def _route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
     is_empty = not (q.numel() and k.numel() and v.numel())
     if is_empty or q.dtype == torch.float64 or options.dropout == 1 or sdpa.wants_math(q, k, v):
         return _math(q, k, v, mask, options)
-    may_read = _are_plain(q, k, v, mask)
+    may_read = are_plain(q, k, v, mask)
     if mask is None or not mask.is_floating_point():
         is_repeated = mask is not None and mask.shape[1:3] == (1, 1) and q.shape[2] > 1
         if not (may_read and is_repeated and mask.numel() * q.shape[2] > _REPEATED_MASK_BYTES):  # type: ignore[union-attr]
@@ -100,22 +101,32 @@ def _under_booleans(
     """Reshapes the call until torch_npu's own kernel is right. Nothing is read or kept, so it can be traced."""
     (batch, heads, queries, size), keys, value_size = q.shape, k.shape[2], v.shape[3]
     if not chips.has_fused_operators() or heads > sdpa.MAX_HEADS or max(size, value_size) > sdpa.MAX_HEAD_SIZE:
-        return (_on_engine if _are_plain(q, k, v, visible) else _math)(q, k, v, visible, options)
+        return (_on_engine if are_plain(q, k, v, visible) else _math)(q, k, v, visible, options)
     # Zeros in q and k add nothing to a score, and those in v only add channels to the output.
     wide_value_size = value_size + -value_size % (sdpa.FLOAT32_ALIGNMENT if q.element_size() > 2 else 1)
     wide_size = max(size + -size % (sdpa.FLOAT32_ALIGNMENT if q.element_size() > 2 else 1), wide_value_size)
     q, k, v = _widened(q, wide_size), _widened(k, wide_size), _widened(v, wide_value_size)
     if visible is None:
-        out = sdpa.native(q, k, v, None, options.dropout, options.is_causal, scale=options.scale, enable_gqa=True)
+        out = _native(q, k, v, None, options)
     else:
         if options.is_causal:
             visible = visible & _causal(queries, keys, q.device)
         leading = (batch, heads) if visible.shape[1] > 1 else visible.shape[:2]
-        whole = visible.expand(*leading, queries, keys)
-        out = sdpa.native(q, k, v, whole, options.dropout, scale=options.scale, enable_gqa=True)
+        out = _native(q, k, v, visible.expand(*leading, queries, keys), options._replace(is_causal=False))
         if may_hide_rows and not (queries > 1 and _native_zeroes_masked_rows()):
             out = out.masked_fill(~visible.any(-1, keepdim=True), 0)
     return out if wide_value_size == value_size else out[..., :value_size].contiguous()
+
+
+def _native(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, options: Options) -> Tensor:
+    if type(q) is Tensor or hasattr(torch.ops.npu, "npu_fusion_attention_v3"):
+        return sdpa.native(q, k, v, visible, options.dropout, options.is_causal, scale=options.scale, enable_gqa=True)
+    # An older torch_npu builds its mask by calling CANN directly, which crashes on the fake tensors of a compiler.
+    hidden, mode = None if visible is None else ~visible, 0
+    if options.is_causal:
+        hidden, mode = ~_causal(_COMPRESSED_MASK_SIZE, _COMPRESSED_MASK_SIZE, q.device), _TOP_LEFT_CAUSAL_MODE
+    named = {"atten_mask": hidden, "sparse_mode": mode, "scale": options.scale, "keep_prob": 1 - options.dropout}
+    return torch.ops.npu.npu_fusion_attention(q, k, v, q.shape[1], "BNSD", **named)[0]
 
 
 def _widened(tensor: Tensor, size: int) -> Tensor:
@@ -167,7 +178,7 @@ def in_order_of(q: Tensor, out: Tensor) -> Tensor:
     return out.contiguous() if q.stride(1) >= q.stride(2) else out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _are_plain(*tensors: Tensor | None) -> bool:
+def are_plain(*tensors: Tensor | None) -> bool:
     """False for tensors that are traced, wrapped or being captured in a graph: their values cannot be read."""
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     return not (capture.is_capturing() or torch.compiler.is_compiling()) and all(
@@ -177,7 +188,7 @@ def _are_plain(*tensors: Tensor | None) -> bool:
 
 
 def cast_once(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    if needs_gradient(mask) or not _are_plain(mask):
+    if needs_gradient(mask) or not are_plain(mask):
         return mask.to(dtype)
     return host_copies.once(_unexpanded(mask), _cast, dtype).expand(mask.shape)
 

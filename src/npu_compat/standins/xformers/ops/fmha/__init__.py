@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from npu_compat.attention import checks, engine, top_left
-from npu_compat.attention.pattern import FULL
+from npu_compat.attention.pattern import FULL, Band, Pattern
 from npu_compat.attention.scoring import Scoring
-from npu_compat.attention.tracing import never_traced
+from npu_compat.attention.tracing import one_operator, traced_only_in_one_graph
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.standins.absent import absent_names
 
@@ -38,7 +38,7 @@ __all__ = [
 __getattr__ = absent_names(__name__)
 
 
-@never_traced
+@traced_only_in_one_graph
 def memory_efficient_attention(
     query: Tensor,
     key: Tensor,
@@ -70,8 +70,7 @@ _NAMES = ("scale", "p")
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, scoring: Scoring) -> Tensor:
     if isinstance(bias, _PackedMask):
-        pattern = bias._pattern(q.shape[:2], k.shape[1])
-        return engine.attend_packed(q[0], k[0], v[0], pattern, scoring)[0]
+        return _on_engine(q, k, v, bias._pattern(q.shape[:2], k.shape[1]), scoring)
     if isinstance(bias, Tensor) or hasattr(bias, "_bias"):
         added = bias if isinstance(bias, Tensor) else bias._bias
         if not added.is_floating_point():
@@ -88,4 +87,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, scoring: Scoring) -> Ten
     if isinstance(bias, LowerTriangularMask):
         keys, band = top_left.of_batch(q.shape[1], k.shape[1])
         k, v = k[:, :keys], v[:, :keys]
-    return engine.attend_batch(q, k, v, "BSND", band, scoring)[0]
+    return _on_engine(q, k, v, band, scoring)
+
+
+def _describe(q: Tensor, k: Tensor, v: Tensor, mask: Band | Pattern, scoring: Scoring) -> tuple[Tensor, bool]:
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), bool(scoring.dropout)
+
+
+@one_operator(_describe)
+def _on_engine(q: Tensor, k: Tensor, v: Tensor, mask: Band | Pattern, scoring: Scoring) -> Tensor:
+    if isinstance(mask, Band):
+        return engine.attend_batch(q, k, v, "BSND", mask, scoring)[0].contiguous()
+    return engine.attend_packed(q[0], k[0], v[0], mask, scoring)[0][None].contiguous()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -128,8 +128,8 @@ class _SeqLenInfo:
     def to(self, device: Any) -> _SeqLenInfo:
         return _SeqLenInfo(self.seqlen_py, device, self.padding)
 
-    def intervals(self) -> Iterator[tuple[int, int]]:
-        return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
+    def intervals(self) -> list[tuple[int, int]]:
+        return [(start, start + length) for start, length in zip(self.seqstart_py[:-1], self.seqlen_py, strict=True)]
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
         if x.shape[:2] != (1, self.seqstart_py[-1]):
@@ -164,7 +164,7 @@ class _PackedMask(AttentionBias):
         if given != wanted:
             raise ValueError(f"this {type(self).__name__} is for (batch, queries, keys) = {wanted}, not {given}")
         pairs = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True)
-        return self._aligned(tuple((*queries, *keys) for queries, keys in pairs))
+        return self._aligned(tuple([(*own, *seen) for own, seen in pairs]))
 
     def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
         return _additive(self._pattern((1, shape[-2]), shape[-1]), shape, dtype, device).expand(*shape)
