@@ -222,3 +222,19 @@ def test_tf32_switches_wait_for_the_card_and_yield_to_its_own():
         torch.backends.cudnn.benchmark = True
         assert torch.npu.conv.allow_hf32
     """)
+
+
+@pytest.mark.parametrize("way", ["name", "method"])
+def test_a_custom_operators_autocast_rule_for_cuda_holds(way):
+    @torch.library.custom_op(f"npu_compat_test::cast_by_{way}", mutates_args=())
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    if way == "name":
+        torch.library.register_autocast("npu_compat_test::cast_by_name", "cuda", torch.bfloat16)
+    else:
+        sine.register_autocast("cuda", torch.bfloat16)
+    x = torch.ones(1, device="cuda")
+    with torch.autocast("cuda"):
+        assert (sine(x).dtype, sine(x.cpu()).dtype) == (torch.bfloat16, torch.float)
+    assert sine(x).dtype == torch.float

@@ -158,7 +158,11 @@ def test_a_jiterator_function_can_be_defined_but_not_called():
 def test_streams_of_a_card_that_is_not_yet_in_use():
     python("""
         import npu_compat, torch
+        started = []
+        torch.cuda._lazy_call(lambda: started.append(True))
+        assert not started
         torch.ones(1).cuda()
+        assert started
         current, default = torch.cuda.current_stream(1), torch.cuda.default_stream("cuda:1")
         assert current == default and current.device.index == 1 and current.npu_stream
         assert torch.cuda.current_device() == 0
@@ -188,12 +192,12 @@ def test_a_generators_offset_replays_its_numbers():
 
 def test_allocator_settings_reach_torch_npu_or_are_announced(monkeypatch):
     torch.ones(1).cuda()
-    received = []
-    if can_change := hasattr(torch.npu.memory, "_set_allocator_settings"):
-        real = torch.npu.memory._set_allocator_settings
+    accepted = []
+    if real := getattr(torch.npu.memory, "_set_allocator_settings", None):
         monkeypatch.setattr(
-            torch.npu.memory, "_set_allocator_settings", lambda text: received.append(text) or real(text)
+            torch.npu.memory, "_set_allocator_settings", lambda text: (real(text), accepted.append(text))
         )
-    with pytest.warns(FallbackWarning, match="cannot apply all.*PYTORCH_CUDA_ALLOC_CONF"):
-        torch.cuda.memory._set_allocator_settings("expandable_segments:False,max_split_size_mb:64")
-    assert received == ["expandable_segments:False"] * can_change
+    with pytest.warns(FallbackWarning, match="cannot take pinned_use_cuda_host.*PYTORCH_CUDA_ALLOC_CONF") as said:
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False,pinned_use_cuda_host_register:True")
+    assert accepted == (["expandable_segments:False"] if real else [])
+    assert ("expandable_segments" in str(said[-1].message)) == (not real)

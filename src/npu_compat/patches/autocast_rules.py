@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library.utils import lookup_op
 
 from npu_compat.ascend import dispatcher, torch_private
 from npu_compat.core import routes
@@ -51,9 +52,26 @@ def apply(edits: Edits) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is being replaced.
         for name in operators_without_a_rule():
-            packet, _, overload = name.removeprefix("aten::").partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            operator = lookup_op(name)
             library.impl(operator, functools.partial(_autocast, operator, policy_of(name)), "AutocastPrivateUse1")
+    if hasattr(torch.library, "register_autocast"):  # torch 2.7 added it.
+        for owner in (torch.library, torch.library.CustomOpDef):
+            edits.wrap(owner, "register_autocast", functools.partial(_for_the_npu_too, edits))
+
+
+def _for_the_npu_too(edits: Edits, original: Callable[..., Any]) -> Callable[..., Any]:
+    """A custom operator's autocast rule for "cuda" also holds on the NPU."""
+
+    def register_autocast(op: Any, device_type: str, cast_inputs: torch.dtype, **kwargs: Any) -> Any:
+        result = original(op, device_type, cast_inputs, **kwargs)
+        operator = lookup_op(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
+        has_rule = _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "AutocastPrivateUse1")
+        if device_type == "cuda" and not has_rule:
+            kernel = functools.partial(_autocast, operator, lambda dtypes: cast_inputs)
+            dispatcher.library_until_undone(edits, operator.namespace).impl(operator, kernel, "AutocastPrivateUse1")
+        return result
+
+    return register_autocast
 
 
 def _is_eligible(value: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -64,17 +63,29 @@ def device_memory_used(device: Any = None) -> int:
 
 
 def set_allocator_settings(env: str) -> None:
-    """In a running process torch_npu can change only `expandable_segments`, and its older releases nothing."""
-    change = getattr(npu.memory, "_set_allocator_settings", None)
-    kept, dropped = allocator.sift(env, lambda key: change is not None and key == "expandable_segments")
-    if change and kept:
-        npu._lazy_call(functools.partial(change, ",".join(kept.values())))
-    if dropped:
-        why = (
-            f"this torch_npu cannot apply all of the allocator settings {env!r} in a running process. "
-            "Set them in PYTORCH_CUDA_ALLOC_CONF before the card starts."
-        )
-        routes.fallback("costly", "allocator settings", why)
+    """Which options torch_npu can change in a running process depends on its release: some, one, or none."""
+
+    def accepts(options: str) -> bool:
+        try:
+            npu.memory._set_allocator_settings(options)
+        except (AttributeError, RuntimeError):
+            return False
+        return True
+
+    def change() -> None:
+        kept, dropped = allocator.sift(env)
+        if kept and not accepts(",".join(kept.values())):
+            expandable = kept.pop("expandable_segments", None)
+            dropped += [expandable] if expandable and not accepts(expandable) else []
+            dropped += kept.values()
+        if dropped:
+            why = (
+                f"the allocator cannot take {'; '.join(dropped)} in a running process. "
+                "Set its options in PYTORCH_CUDA_ALLOC_CONF before the card starts."
+            )
+            routes.fallback("costly", "allocator settings", why)
+
+    npu._lazy_call(change)
 
 
 class _DefaultGenerators(Sequence[torch.Generator]):
@@ -145,6 +156,7 @@ ANSWERS: dict[str, Any] = {
     "get_device_properties": get_device_properties,
     "is_bf16_supported": lambda including_emulation=True: npu.is_bf16_supported(),
     "is_tf32_supported": lambda: npu.is_bf16_supported(),  # HF32 came with the same chips as bf16.
+    "_lazy_call": lambda callable, **kwargs: npu._lazy_call(callable),
     "_set_allocator_settings": set_allocator_settings,
     "device_memory_used": device_memory_used,
     "default_generators": _DefaultGenerators(),

@@ -49,7 +49,7 @@ NO_OPS: dict[str, Any] = {
 
 # By submodule, the names that are in common use but not in its __all__.
 UNLISTED = {
-    "": ("_get_rng_state_offset", "_set_rng_state_offset"),
+    "": ("_get_rng_state_offset", "_set_rng_state_offset", "_lazy_call"),
     "memory": ("_record_memory_history", "_snapshot", "_dump_snapshot", "_set_allocator_settings"),
     "nccl": ("version", "is_available"),
 }

@@ -15,7 +15,9 @@ from typing import Any
 
 from npu_compat.core.edits import Edits
 
-_WRAPPERS = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# The folders whose functions stand between the user's code and torch.
+_WRAPPERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("patches", "ascend"))
 # torch_npu gives these warnings in a healthy job, and no change to the job avoids them.
 # Each is the start of the text, with the package that it must be attributed to, if that matters.
 _UNACTIONABLE = {
