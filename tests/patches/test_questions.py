@@ -112,3 +112,15 @@ def test_a_name_does_not_depend_on_the_constants_near_the_question():
     device, prefix = torch.ones(1).cuda().device, "npu"
     assert (lambda: str(device).startswith(prefix))() and (lambda: str(device).startswith("npu"))()
     assert (lambda: str(device))() == "cuda:0" and json.dumps(str(device)) == '"cuda:0"'
+
+
+def test_a_stored_name_works_in_compiled_code():
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    def ones_on(name):
+        return torch.ones(1, device=name) + torch.ones(1).to(name)
+
+    devices = [torch.ones(1, device=f"cuda:{index}").device for index in (0, 1, 1)]
+    assert [ones_on(str(device)).get_device() for device in devices] == [0, 1, 1] and len(graphs) == 2
+    assert ones_on(devices[0].type).is_cuda

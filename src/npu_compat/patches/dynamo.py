@@ -8,13 +8,16 @@ from typing import Any
 import torch
 import torch_npu
 from torch._dynamo import trace_rules
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import PythonModuleVariable
 
 from npu_compat.ascend import chips
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.patches.names import Alias
 
 
 def apply(edits: Edits) -> None:
@@ -42,6 +45,7 @@ def apply(edits: Edits) -> None:
     for function in (*about_the_chip, torch.amp.is_autocast_available, routes.fallback):
         edits.set(function, "_dynamo_marked_constant", True)
     edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
+    edits.wrap(VariableBuilder, "_wrap", _taking_an_alias_as_text)
     edits.wrap(PythonModuleVariable, "var_getattr", _module_getattr)
     edits.wrap(ConstantVariable, "const_getattr", _const_getattr)
 
@@ -68,6 +72,18 @@ def _is_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
         return ConstantVariable.create(_as_traced_code(tx, "device.type == 'cuda'", device=self.device))
 
     return is_cuda
+
+
+def _taking_an_alias_as_text(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A program may keep `str(device)` or `device.type` and use it in compiled code. Dynamo needs a plain str."""
+
+    def wrap(self: Any, value: Any) -> Any:
+        if type(value) is not Alias:
+            return original(self, value)
+        self.install_guards(GuardBuilder.ID_MATCH)
+        return ConstantVariable.create(value[:])
+
+    return wrap
 
 
 def _module_getattr(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -51,7 +51,7 @@ def patch_devices(edits: Edits) -> None:
         if device_code(self) not in _CARD_CODES:
             return name
         name = npu_name(name)
-        return Alias(name.replace("npu", "cuda"), name) if sees_cuda() else name
+        return _alias_of(name) if sees_cuda() else name
 
     def repr_(self: torch.device) -> str:
         text: str = real_repr(self)
@@ -83,3 +83,9 @@ def patch_devices(edits: Edits) -> None:
     }
     for name, method in methods.items():
         torch_private.set_on_c_class(edits, Device, name, functools.wraps(vars(Device)[name])(method))
+
+
+@functools.cache
+def _alias_of(name: str) -> Alias:
+    """Each card has one such object, since compiled code recognises it by identity."""
+    return Alias(name.replace("npu", "cuda"), name)
