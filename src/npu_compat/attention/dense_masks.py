@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import capture
 from npu_compat.attention import host_copies, stripes
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.prepared import PreparedMask
@@ -25,6 +26,8 @@ class Recognised(NamedTuple):
 
 def recognise(mask: Tensor, shape: Shape, layer: object = None) -> Recognised:
     """What a 4-D mask of booleans (True = visible) or additive floats says, for one read for all layers."""
+    if capture.is_capturing():  # Nothing can be read, and the mask may change before a replay.
+        return Recognised(mask.dtype == torch.bool, has_fully_masked_rows=True)
     return host_copies.once(mask, _recognise, shape, layer=layer)
 
 

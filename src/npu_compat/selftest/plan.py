@@ -10,6 +10,8 @@ _ON_EACH_CARD = {
     "amp": "autocast gradscaler",
     "attention": "full causal rows_without_keys window packed many_samples spans_prefix spans_itself many_spans "
     "batch_spans boolean_mask additive_mask softcap alibi sinks dropout decode flash_attn flash_attn_varlen kv_cache",
+    "torch_attention": "sdpa_shapes sdpa_boolean_mask sdpa_float_mask sdpa_bias flex_fused flex_tiles aten_operators "
+    "varlen jagged xformers",
     "operators": "no_mask causal_mode long_causal band_mode full_mask packed_limits odd_inputs statistics "
     "trusted_statistics alibi_slopes sink dropout_replay",
     "inference": "key_lengths key_mask pages",

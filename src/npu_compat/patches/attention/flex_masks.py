@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import capture
 from npu_compat.attention import host_copies, stripes
-from npu_compat.attention.key_ranges import Array, Shape
+from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import CACHED_PATTERNS
 from npu_compat.attention.prepared import PreparedMask
 from npu_compat.patches.attention.flex_mods import RecordedMod
@@ -29,6 +29,10 @@ class FlexMask:
         self._block_size, self.mod = tuple(block_mask.BLOCK_SIZE), RecordedMod(block_mask.mask_mod, q.device)
         lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
         lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+        self._lists = lists
+        self._is_read = not capture.is_capturing()
+        if not self._is_read:  # A graph must follow the mask from one replay to the next, so it stays on the card.
+            return
         is_compared = [not t.is_floating_point() and t.numel() <= _COMPARED_ENTRIES for t in self.mod.captured]
         compared = [tensor for tensor, wanted in zip(self.mod.captured, is_compared, strict=True) if wanted]
         self._copies = host_copies.read([*lists, *compared])
@@ -39,6 +43,8 @@ class FlexMask:
 
     def prepared(self) -> PreparedMask | None:
         """The mask for the fused operators, if samples, a window and spans describe it."""
+        if not self._is_read:
+            return None
         key = (self._shape, self._heads, self._block_size, self.mod.program, *self._copies, *self._stamps)
         found = _recognised.pop(key) if key in _recognised else self._recognise()
         _recognised[key] = found
@@ -56,32 +62,37 @@ class FlexMask:
         prepared, (is_per_head,) = summary.read([torch.stack(heads_differ).any()])
         return None if is_per_head else prepared
 
-    @functools.cached_property
-    def _blocks(self) -> Array:
+    def _blocks_of(self, lists: Sequence[Any]) -> Tensor:
         """Which blocks are partial and which are full, as [2, batch or 1, heads or 1, rows, columns]."""
         rows, columns = (-(-length // size) for length, size in zip(self._shape[1:], self._block_size, strict=True))
-        counts, indices, full_counts, full_indices = (copy and copy.values for copy in self._copies[:4])
+        counts, indices, full_counts, full_indices = lists
         partial = _listed(counts, indices, columns)
-        full = np.zeros_like(partial) if full_counts is None else _listed(full_counts, full_indices, columns)
+        full = torch.zeros_like(partial) if full_counts is None else _listed(full_counts, full_indices, columns)
         batch, heads, listed_rows, _ = partial.shape
         if batch not in (1, self._shape.batch) or heads not in (1, self._heads) or listed_rows < rows:
             raise ValueError(
-                f"block_mask has (batch, heads, rows of blocks) = {partial.shape[:3]}, which does not broadcast to "
-                f"{(self._shape.batch, self._heads, rows)}"
+                f"block_mask has (batch, heads, rows of blocks) = {(batch, heads, listed_rows)}, which does not "
+                f"broadcast to {(self._shape.batch, self._heads, rows)}"
             )
-        blocks = np.stack([partial, full])
-        return blocks[:, :, :1] if (blocks == blocks[:, :, :1]).all() else blocks
+        return torch.stack([partial, full])
+
+    @functools.cached_property
+    def _blocks_on_host(self) -> Tensor:
+        blocks = self._blocks_of([copy and torch.from_numpy(copy.values.copy()) for copy in self._copies[:4]])
+        return blocks[:, :, :1].contiguous() if (blocks == blocks[:, :, :1]).all() else blocks
 
     @functools.cached_property
     def _blocks_on_card(self) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(self._blocks)).to(self._device)
+        return self._blocks_on_host.to(self._device) if self._is_read else self._blocks_of(self._lists)
 
     def keys_of(self, rows: slice) -> slice:
         """From the first block to the last in which these queries may see a key. It is never empty."""
+        if not self._is_read:
+            return slice(0, self._shape.keys)
         height, width = self._block_size
-        used = np.flatnonzero(self._blocks[..., rows.start // height : -(-rows.stop // height), :].any((0, 1, 2, 3)))
-        first, last = (int(used[0]), int(used[-1])) if len(used) else (0, 0)
-        return slice(first * width, min((last + 1) * width, self._shape.keys))
+        blocks = self._blocks_on_host[..., rows.start // height : -(-rows.stop // height), :]
+        used = blocks.flatten(0, 3).any(0).nonzero()[:, 0].tolist() or [0]
+        return slice(used[0] * width, min((used[-1] + 1) * width, self._shape.keys))
 
     def visible(self, rows: slice, keys: slice) -> Tensor:
         """Booleans of [batch or 1, heads or 1, rows, keys]."""
@@ -98,12 +109,12 @@ def indices_for(mod: RecordedMod, batch: int, heads: int, rows: slice, keys: sli
     return [torch.arange(*ends, device=device) for ends in (*sizes, (rows.start, rows.stop), (keys.start, keys.stop))]
 
 
-def _listed(counts: Any, indices: Any, columns: int) -> Array:
+def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     """The blocks that the first `counts` entries of each row of `indices` name, as 4-D booleans."""
-    is_used = (np.arange(indices.shape[-1]) < counts[..., None]) & (indices < columns)
-    blocks = np.zeros((*indices.shape[:-1], columns + 1), bool)
-    np.put_along_axis(blocks, np.where(is_used, indices, columns), True, -1)
-    return blocks[(None,) * (4 - blocks.ndim)][..., :columns]
+    is_used = (torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]) & (indices < columns)
+    blocks = is_used.new_zeros(*indices.shape[:-1], columns + 1)  # Unused entries all go to the last column.
+    blocks = blocks.scatter(-1, indices.long().masked_fill(~is_used, columns), True)
+    return blocks[(None,) * (4 - blocks.dim())][..., :columns]
 
 
 def _stamp(tensor: Tensor) -> object:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as upstream
 
+from npu_compat.ascend import capture
 from npu_compat.attention import checks, passes, prepared
 from npu_compat.attention.pattern import FULL
 from npu_compat.attention.scoring import Scoring, needs_gradient
@@ -71,7 +72,8 @@ def _route(
     elif (found := mask and mask.prepared()) or not mask:
         return *_fused(q, k, v, found, scoring, with_lse), None
     else:
-        reason = "a mask_mod that is not made of documents, a window and prefixes"
+        irregular = "a mask_mod that is not made of documents, a window and prefixes"
+        reason = "a block mask in a captured graph" if capture.is_capturing() else irregular
     routes.ATTENTION["flex_attention in tiles"] += 1
     why = f"there is no fused operator for flex_attention with {reason}, so it runs in tiles: exact, but slower."
     routes.fallback("unfused", f"flex_attention: {reason}", why)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from npu_compat.attention import checks, host_copies, top_left
+from npu_compat.attention import checks, host_copies, in_graph, top_left
 from npu_compat.attention.pages import Pages
 from npu_compat.attention.passes import Passes
 from npu_compat.attention.pattern import UNBOUNDED, Band, Pattern, Sample, packed_samples, with_used_keys
@@ -79,6 +79,13 @@ def flash_attention_forward(
 ) -> tuple[Tensor, ...]:
     if return_debug_mask and dropout:
         raise NotImplementedError("the NPU's attention does not return the weights that return_debug_mask asks for")
+    band = _flash_band(is_causal, window_size_left, window_size_right)
+    if seqused_k is None and in_graph.must_follow(cu_q, cu_k) and not dropout:
+        assert cu_q is not None and cu_k is not None
+        scoring = checks.scoring(q, "TND", len(cu_q) - 1, scale=scale, alibi_slopes=alibi_slopes)
+        out, lse = in_graph.attend_packed(*checks.inputs(q, k, v, "TND", _NAMES), cu_q, cu_k, band, scoring, True)
+        assert lse is not None
+        return _flash_results(out.contiguous(), lse.contiguous(), torch.zeros(2, dtype=torch.int64, device="cpu"))
     samples: tuple[Sample, ...] = ()
     if cu_q is not None and block_table is not None:
         used = host_copies.integers("seqused_k", seqused_k)
@@ -92,9 +99,12 @@ def flash_attention_forward(
     elif seqused_k is not None or block_table is not None:
         raise ValueError("seqused_k and block_table need cum_seq_q")
     checks.inputs(q, k, v, "BSND" if cu_q is None else "TND", _NAMES)
-    pattern = Pattern(samples, _flash_band(is_causal, window_size_left, window_size_right))
-    out, lse, state = _passes((q, k, v), pattern, dropout, scale, slopes=alibi_slopes).forward(q, k, v)
-    return out, lse, state.view(torch.uint64), state.new_zeros((), dtype=torch.uint64), q.new_empty(0)
+    passes = _passes((q, k, v), Pattern(samples, band), dropout, scale, slopes=alibi_slopes)
+    return _flash_results(*passes.forward(q, k, v))
+
+
+def _flash_results(out: Tensor, lse: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+    return out, lse, state.view(torch.uint64), state.new_zeros((), dtype=torch.uint64), out.new_empty(0)
 
 
 def flash_attention_forward_no_dropout_inplace(out: Tensor, *args: Any, **kwargs: Any) -> Tensor:
