@@ -146,6 +146,6 @@ if importlib.util.find_spec("torch.nn.attention.varlen"):
             close(out, expected)
 
 
-@pytest.mark.ranks
 def test_context_and_tensor_parallelism_on_two_cards():
+    """It is not marked "ranks", so that every stack runs it: only torch_npu 2.13 has a ring attention of its own."""
     torchrun(JOBS / "parallel_attention.py")
