@@ -70,7 +70,7 @@ def test_training_after_inference_mode_with_the_same_pattern(route):
     pack, softcap = ROUTES[route]
     pack = pack._replace(window=(19, 0))
     shapes = qkv(sum(pack.q_lengths))
-    operators._compressed_mask.cache_clear()
+    operators._compressed_masks.clear()
     with torch.inference_mode():
         fused_attention(*tensors(shapes), **pack.arguments(), softcap=softcap)
     compare(

@@ -21,9 +21,10 @@ print(json.dumps(npu_compat.status()["patches"]))
 # Every other patch must apply, if its library is installed.
 NOT_NEEDED = {"deepspeed-accelerator", "tensorflow-found-early", "run-report", "run-report-operators", "run-compare"}
 NOT_NEEDED_BY_RELEASE = {
-    ("transformers", "4."): {"transformers-int8-experts", "transformers-video"},
-    ("transformers", "5."): {"transformers-paligemma"},
     ("torch", ("2.10.", "2.13.")): {"jagged-tensors"},
+    ("torch", "2.7."): {"grouped-mm"},
+    ("transformers", "4."): {"transformers-experts", "transformers-int8-experts", "transformers-video"},
+    ("transformers", "5."): {"qwen3-vl-experts", "gpt-oss-experts", "transformers-paligemma"},
     ("torch", ("2.7.", "2.8.", "2.10.")): {"torchvision-readers"},
 }
 

@@ -88,10 +88,9 @@ def grouped_matmul(
 ) -> list[Tensor]:
     if given := [name for name, value in quantisation.items() if value]:
         raise NotImplementedError(f"npu_grouped_matmul is not emulated with {given[0]}")
-    _check(group_type is not None or not isinstance(group_list, Tensor), "Requires manual passing group_type")
-    if group_type is None:
-        group_type = _NO_GROUPS if group_list is None else _GROUPS_OF_ROWS
-    _check(group_type in (_NO_GROUPS, _GROUPS_OF_ROWS, _GROUPS_OF_K), "group_type is -1, 0 or 2")
+    _check(group_type is not None or isinstance(group_list, list), "Requires manual passing group_type")
+    group_type = _GROUPS_OF_ROWS if group_type is None else group_type
+    _check(group_type in (_NO_GROUPS, _GROUPS_OF_ROWS, _GROUPS_OF_K), "The group type must be -1, 0 or 2")
     _check(split_item in (None, 0, 1, 2, 3) and group_list_type in (None, 0, 1), "bad split_item or group_list_type")
     _check_operands(x, weight, bias or (), group_type)
     _check(not isinstance(output_dtype, torch.dtype) or output_dtype == x[0].dtype, "the result has the dtype of x")

@@ -1,0 +1,151 @@
+"""transformers' experts whose weights are stacked in one parameter: all those of version 5, and two of version 4.57."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_compat.ascend import modes
+from npu_compat.core.edits import Edits
+from npu_compat.core.table import Skip
+from npu_compat.kernels import activation, experts, is_fusable
+from npu_compat.kernels.checked import Fusion
+from npu_compat.kernels.precision import autocast_dtype
+from npu_compat.patches.fusion import recognise
+
+_Forward = Callable[[Any, Tensor, Tensor, Tensor], Any]  # It takes the module, tokens, their experts and probs.
+_PARAMETERS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
+
+
+def _checked(fused: _Forward, original: _Forward) -> _Forward:
+    """`fused`, once it has agreed with `original` for the module's class. It gives None where it is not taken."""
+    fusions: dict[type, Fusion] = {}
+
+    def attempt(module: Any, x: Tensor, indices: Tensor, probs: Tensor) -> Tensor | None:
+        if not is_fusable(x):
+            return None
+        if torch.compiler.is_compiling():
+            return None if any(each.is_off for each in fusions.values()) else fused(module, x, indices, probs)
+        if type(module) not in fusions:
+            routes = (functools.partial(_with_weights, each) for each in (fused, original))
+            fusions[type(module)] = Fusion(type(module).__name__, "experts", *routes, experts.first_tokens)  # type: ignore[call-arg]
+        weights = [getattr(module, name, None) for name in _PARAMETERS]
+        return None if modes.is_transformed() else fusions[type(module)].attempt(x, indices, probs, module, *weights)
+
+    return attempt
+
+
+def _with_weights(forward: _Forward, x: Tensor, indices: Tensor, probs: Tensor, module: Any, *weights: Any) -> Any:
+    """The check differentiates by detached weights, which a shallow copy of the module is given."""
+    given = dict(zip(_PARAMETERS, weights, strict=True))
+    if any(getattr(module, name, None) is not weight for name, weight in given.items()):
+        module = copy.copy(module)
+        vars(module).update({name: weight for name, weight in given.items() if weight is not None})
+    return forward(module, x, indices, probs)
+
+
+_is_silu = functools.lru_cache(256)(recognise.is_silu)
+
+
+def _gated(module: Any, both: Tensor, own_formula: Callable[[Tensor], Tensor]) -> Tensor:
+    """`act_fn` of the first half times the second, in one launch if that is SiLU."""
+    act = module.act_fn
+    is_plain = not torch.compiler.is_compiling() and not (isinstance(act, torch.nn.Module) and experts.is_hooked(act))
+    result = activation.gated(both) if is_plain and _is_silu(act) else None
+    return own_formula(both) if result is None else result
+
+
+def register(edits: Edits) -> None:
+    """Version 5: stands in front of the implementations that transformers picks by itself."""
+    moe = sys.modules["transformers.integrations.moe"]
+    registry = moe.ExpertsInterface._global_mapping
+    attempt = _checked(functools.partial(_registered_experts, moe._default_apply_gate), registry["grouped_mm"])
+
+    def in_front_of(original: _Forward) -> _Forward:
+        @functools.wraps(original)
+        def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+            out = attempt(self, hidden_states, top_k_index, top_k_weights)
+            return original(self, hidden_states, top_k_index, top_k_weights) if out is None else out
+
+        return forward
+
+    for name in {"grouped_mm", "auto"} & set(registry):  # "auto" is missing from the first releases of version 5.
+        edits.set_item(registry, name, in_front_of(registry[name]))
+
+
+def _registered_experts(default_gate: Any, module: Any, x: Tensor, indices: Tensor, probs: Tensor) -> Tensor | None:
+    first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+    weights = [getattr(module, name) for name in (first, "down_proj")]
+    biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in (first, "down_proj")]
+    if not experts.takes(x, indices, probs, weights, module.num_experts) or len(weights[0]) != module.num_experts:
+        return None
+    up, down = weights if module.is_transposed else (weight.transpose(1, 2) for weight in weights)
+    # As in transformers' own grouped_mm, the weights choose the dtype, whatever autocast says.
+    routing = experts.Routing(x.to(up.dtype), indices, len(up), getattr(module, "_is_expert_parallel", True))
+    rows = routing.linear(routing.rows, up, biases[0])
+    if first == "up_proj":
+        rows = module.act_fn(rows)
+    elif type(module)._apply_gate is default_gate and "_apply_gate" not in module.__dict__:
+        rows = _gated(module, rows, module._apply_gate)
+    else:
+        rows = module._apply_gate(rows)
+    rows = routing.linear(rows.to(down.dtype), down, biases[1])
+    if getattr(module, "has_post_expert_norm", False):
+        rows = module._apply_post_expert_norm(rows, routing.expert_of_each_row())
+    return routing.combine(rows, probs).to(x.dtype)
+
+
+def qwen3_vl(edits: Edits) -> None:
+    def gate(module: Any, both: Tensor) -> Tensor:
+        return _gated(module, both, lambda both: module.act_fn(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1])
+
+    _fuse_version_4(edits, "qwen3_vl_moe", "Qwen3VLMoeTextExperts", gate, ("routing_weights", "router_indices"))
+
+
+def gpt_oss(edits: Edits) -> None:
+    def gate(module: Any, both: Tensor) -> Tensor:
+        gate, up = both[:, ::2].clamp(max=module.limit), both[:, 1::2].clamp(-module.limit, module.limit)
+        return (up + 1) * (gate * (gate * module.alpha).sigmoid())
+
+    _fuse_version_4(edits, "gpt_oss", "GptOssExperts", gate, ("router_indices", "routing_weights"))
+
+
+def _fuse_version_4(edits: Edits, model: str, name: str, gate: Callable[..., Tensor], order: tuple[str, str]) -> None:
+    """These take routing weights for every expert, zero outside the top k. In inference they run every expert."""
+    if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
+        raise Skip("transformers 5 runs these experts through its registry")
+    cls = getattr(sys.modules[f"transformers.models.{model}.modeling_{model}"], name)
+    own_forward = cls.forward
+
+    def fused(module: Any, x: Tensor, indices: Tensor, probs: Tensor) -> Tensor | None:
+        up, down = module.gate_up_proj, module.down_proj
+        if not experts.takes(x, indices, probs, (up, down), len(up)) or not (autocast_dtype(x) or x.dtype == up.dtype):
+            return None
+        # Only gpt-oss has expert parallelism in this version.
+        routing = experts.Routing(x.to(autocast_dtype(x) or x.dtype), indices, len(up), model == "gpt_oss")
+        rows = routing.linear(routing.rows, up, getattr(module, "gate_up_proj_bias", None))
+        rows = routing.linear(gate(module, rows).to(rows.dtype), down, getattr(module, "down_proj_bias", None))
+        return routing.combine(rows, probs).to(x.dtype)
+
+    def original(module: Any, x: Tensor, indices: Tensor, probs: Tensor) -> Tensor:
+        every = probs.new_zeros(len(x), len(module.down_proj) + 1).scatter(1, indices, probs)[:, :-1].contiguous()
+        return own_forward(module, x[None], routing_weights=every, router_indices=indices)[0].to(x.dtype)
+
+    attempt = _checked(fused, original)
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(order, args, strict=False), **kwargs)
+        indices, every = given.get("router_indices"), given.get("routing_weights")
+        if is_fusable(hidden_states) and indices is not None and every is not None:
+            probs = every.gather(1, indices.clamp(max=every.shape[1] - 1))
+            if (out := attempt(self, hidden_states.flatten(0, -2), indices, probs)) is not None:
+                return out.view(len(hidden_states), -1, out.shape[-1])
+        return own_forward(self, hidden_states, *args, **kwargs)
+
+    edits.wrap(cls, "forward", lambda _: forward)
