@@ -16,7 +16,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 def swiglu(x: Tensor, y: Tensor) -> Tensor:
     """silu(x) * y."""
-    dtype = torch.result_type(x, y)
+    dtype = torch.promote_types(x.dtype, y.dtype)
     gate, up = (cast(each, dtype) for each in torch.broadcast_tensors(x, y))
     if (result := gated(gate, up)) is not None:
         return result

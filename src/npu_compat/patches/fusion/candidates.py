@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from types import FunctionType
@@ -13,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from npu_compat.patches.fusion import definition
+from npu_compat.patches.fusion.classes import NOT_MODELS
 from npu_compat.patches.fusion.definition import GATED_MLP, NORM, ROTARY, Wrappers
 
 _REDUCTIONS, _ROOTS = frozenset({"mean", "sum"}), frozenset({"rsqrt", "sqrt"})
@@ -20,6 +22,8 @@ _NORM = re.compile(r"rms|norm(?!al)", re.IGNORECASE)
 _ACTIVATION = re.compile(r"(^|_)act(_|$)|act_?fn|activation|nonlin|silu|swish|gelu|glu|sigmoid", re.IGNORECASE)
 _ROTARY = re.compile(r"rotary|(^|_)rope(_|$|\d)|apply_?rot", re.IGNORECASE)
 _GATED_CLASS = re.compile(r"mlp|feed_?forward|ffn|glu|gated|expert", re.IGNORECASE)
+# Our stand-ins call the fused operators themselves.
+_STAND_INS = ("flash_attn", "xformers")
 # A longer forward is a block or a whole model, which the tracer would refuse.
 _MOST_NAMES = 24
 
@@ -63,49 +67,36 @@ def _find_gated_mlp(wrappers: Wrappers, cls: type[nn.Module]) -> None:
             wrappers.wrap_forward(cls)
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _names_rotary(name: str) -> bool:
-    return bool(_ROTARY.search(name))
-
-
-def is_rotary_candidate(function: Any) -> bool:
-    """It is named for rotary embedding, or takes a cosine and a sine. A function that makes the tables does neither."""
+def _is_rotary_candidate(function: Any) -> bool:
+    """It takes a cosine and a sine, or is named for rotary embedding and does not make the tables."""
     if type(function) is not FunctionType or (code := function.__code__).co_argcount < 2:
         return False
     parameters = " ".join(code.co_varnames[: code.co_argcount])
-    if "cos" in parameters and "sin" in parameters:
-        return True
-    return _names_rotary(function.__name__) and "arange" not in code.co_names and not parameters.startswith("self ")
+    has_tables = "cos" in parameters and "sin" in parameters
+    if not (has_tables or (_ROTARY.search(code.co_name) and "arange" not in code.co_names)):
+        return False
+    package = str(function.__module__).partition(".")[0]
+    return package not in NOT_MODELS and package not in _STAND_INS and not parameters.startswith(("self ", "config "))
 
 
 def _find_rotary(wrappers: Wrappers, cls: type[nn.Module]) -> None:
-    """Wraps the rotary functions that the class's methods call."""
-    for method in list(vars(cls).values()):
-        for _ in range(4):  # Through the method's decorators.
-            if type(method) is not FunctionType:
-                break
-            _find_rotary_in(wrappers, method)
-            method = getattr(method, "__wrapped__", None)
-
-
-def _find_rotary_in(wrappers: Wrappers, method: FunctionType) -> None:
-    space = method.__globals__
-    for name in method.__code__.co_names:
-        if name in space:
-            _wrap_global(wrappers, space, name)
-        elif _names_rotary(name):  # It may be defined further down its file.
-            wrappers.postpone((id(space), name), functools.partial(_wrap_global, wrappers, space, name))
+    """Wraps the rotary functions that the file of a class with a forward defines or imports."""
+    if type(forward := vars(cls).get("forward")) is not FunctionType:
+        return
+    if (space := getattr(inspect.unwrap(forward), "__globals__", None)) is not None:
+        _find_rotary_in(wrappers, space)
+        wrappers.postpone(id(space), functools.partial(_find_rotary_in, wrappers, space))  # For those further down.
     # Hugging Face's `kernels` turns a rotary function into a module, whose forward holds it in a closure.
-    if method.__name__ == "forward" and definition.original_of(method) is method:
-        for cell in method.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell is still empty.
-                if is_rotary_candidate(held := cell.cell_contents) and held is not getattr(method, "__wrapped__", None):
-                    wrappers.wrap_cell(cell)
+    for cell in () if hasattr(forward, "__wrapped__") else forward.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is still empty.
+            if _is_rotary_candidate(cell.cell_contents):
+                wrappers.wrap_cell(cell)
 
 
-def _wrap_global(wrappers: Wrappers, space: dict[str, Any], name: str) -> None:
-    if is_rotary_candidate(space.get(name)):
-        wrappers.wrap_global(space, name)
+def _find_rotary_in(wrappers: Wrappers, space: dict[str, Any]) -> None:
+    for name, value in list(space.items()):
+        if type(value) is FunctionType and _is_rotary_candidate(value):
+            wrappers.wrap_global(space, name)
 
 
 FINDERS: dict[str, Callable[[Wrappers, type[nn.Module]], None]] = {

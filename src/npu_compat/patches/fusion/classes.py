@@ -10,7 +10,7 @@ from torch import nn
 
 from npu_compat.core.edits import Edits
 
-_NOT_MODELS = ("torch", "torch_npu", "torchair", "npu_compat")
+NOT_MODELS = ("torch", "torch_npu", "torchair", "npu_compat")
 
 
 def watch(edits: Edits, visit: Callable[[type[nn.Module]], None]) -> None:
@@ -19,7 +19,7 @@ def watch(edits: Edits, visit: Callable[[type[nn.Module]], None]) -> None:
     seen: weakref.WeakSet[type] = weakref.WeakSet()
 
     def see(cls: type[nn.Module]) -> None:
-        if str(cls.__module__).partition(".")[0] not in _NOT_MODELS and cls not in seen:
+        if str(cls.__module__).partition(".")[0] not in NOT_MODELS and cls not in seen:
             seen.add(cls)
             visit(cls)
 

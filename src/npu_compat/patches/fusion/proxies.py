@@ -134,7 +134,10 @@ class Holder:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return parts_of(self)[0].call(self, args, kwargs)
 
-    __bool__ = __len__ = __hash__ = __eq__ = __ne__ = __iter__ = __getitem__ = __contains__ = _refusing(  # type: ignore[assignment]
+    def __getitem__(self, key: Any) -> Any:
+        return parts_of(self)[0].item(self, key)
+
+    __bool__ = __len__ = __hash__ = __eq__ = __ne__ = __iter__ = __contains__ = _refusing(  # type: ignore[assignment]
         "it uses an object in a way that cannot be guarded"
     )
     __format__ = __repr__ = _refusing("it formats an object")  # type: ignore[assignment]

@@ -128,6 +128,14 @@ class Tracer:
             raise AttributeError(name)
         return lifted
 
+    def item(self, holder: Holder, key: Any) -> Any:
+        """An entry of a table, such as transformers' table of activations."""
+        _, variable, real = parts_of(holder)
+        if not (isinstance(real, dict | nn.ModuleDict) and type(key) is str and key in real):
+            raise Refusal("it uses an object in a way that cannot be guarded")
+        self.graph.guard(f"{key!r} in {variable}")
+        return self.read(f"{variable}[{key!r}]", real[key])
+
     def call(self, holder: Holder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         real = parts_of(holder)[2]
         if name := proxies.operator_name(real):
