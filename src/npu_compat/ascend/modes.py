@@ -29,3 +29,8 @@ def unobserved() -> Iterator[None]:
     keep_as_it_is = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     with _python_dispatch._disable_current_modes(), keep_as_it_is if has_hooks else contextlib.nullcontext():
         yield
+
+
+def graph_is_retained() -> bool:
+    """Whether the backward pass that is running may be run again, so that its saved tensors must stay as they are."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())

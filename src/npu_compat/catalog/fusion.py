@@ -23,4 +23,17 @@ PATCHES: tuple[Patch, ...] = (
         "The activation and product of each gated MLP run on `npu_swiglu` or `npu_geglu`.",
         arguments=("gated MLP",),
     ),
+    Patch(
+        "chunked-loss",
+        "transformers.loss.loss_utils",
+        "integrations.transformers.loss:chunk",
+        "transformers' causal loss is computed in chunks, with no float32 copy of all the logits.",
+        since="4.46",
+    ),
+    Patch(
+        "liger",
+        "liger_kernel",
+        "integrations.liger:serve",
+        "Where Liger cannot run, the fusions serve `use_liger_kernel` and `apply_liger_kernel_to_*`, without logits.",
+    ),
 )

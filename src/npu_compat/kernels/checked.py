@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,18 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _MOST_CHECKS = 4
 # No job is likely to use this seed. A norm's gradient vanishes for a cotangent that equals its input.
 _SEED = 0x5EED_F05E
+
+_suspensions: list[None] = []
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Every fusion runs its original code, so that one process can compare the two."""
+    _suspensions.append(None)
+    try:
+        yield
+    finally:
+        _suspensions.pop()
 
 
 class _MismatchError(Exception):
@@ -55,7 +68,7 @@ class Fusion:
 
     def attempt(self, *args: Any) -> Tensor | None:
         """The fused result, or None if the caller must run the original code."""
-        if self.is_off:
+        if self.is_off or _suspensions:
             return None
         case = (args[0].dtype, torch.is_grad_enabled() and any(map(_requires_grad, args)))
         if self._checks_left.get(case, _MOST_CHECKS) and not self._passes(case, args):
