@@ -25,7 +25,7 @@ def safetensors(module):
 
 def torchvision(module):
     boxes = module.tv_tensors.BoundingBoxes([[0.0, 0, 2, 2]], format="XYXY", canvas_size=(8, 8)).to("npu")
-    return module.ops.nms(boxes.half(), card(1.0).half(), 0.5).tolist() == [0]
+    return boxes.canvas_size == (8, 8) and module.ops.nms(boxes.half(), card(1.0).half(), 0.5).tolist() == [0]
 
 
 def card_type():
