@@ -42,6 +42,19 @@ def doubles(*values):
     return torch.tensor(values, dtype=torch.double, device="cuda")
 
 
+def check_collectives_in_a_graph():
+    x, gathered, graph = torch.ones(2, device="cuda"), torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    dist.all_reduce(x.clone())
+    with torch.cuda.graph(graph):
+        total = x * (RANK + 1)
+        dist.all_reduce(total)
+        dist.all_gather_into_tensor(gathered, total + RANK)
+    for value in (1, 5):
+        x.fill_(value)
+        graph.replay()
+        assert gathered.tolist() == [3 * value] * 2 + [3 * value + 1] * 2
+
+
 def check_sync_batch_norm():
     data, rows = torch.arange(60.0).view(5, 4, 3).sin(), [slice(2), slice(2, 5)][RANK]
     whole, inputs = nn.BatchNorm1d(4), data.clone().requires_grad_()

@@ -16,6 +16,8 @@ _ON_EACH_CARD = {
     "trusted_statistics alibi_slopes sink dropout_replay",
     "inference": "key_lengths key_mask pages",
     "layers": "rms_norm rotary swiglu",
+    "experts": "stacked_weights listed_weights unused_rows",
+    "graphs": "replay changing_lengths",
     "training": "save_and_reload",
     "video": "frames",
 }
