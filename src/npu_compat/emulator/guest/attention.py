@@ -80,7 +80,7 @@ def fusion_attention_grad(a: Arguments) -> tuple[Any, ...]:
         dv_part.copy_(((weights * dropout).mT @ dy).unflatten(0, (call.groups, -1)).sum(1))
         if call.sink is not None:
             dsink -= (rules.probabilities(call.sink.view(-1, 1, 1), top, total) * mean).sum((1, 2))
-    dpse = None if call.pse is None else rules.undefined(call.pse.shape, call.pse.dtype)  # CANN never writes it.
+    dpse = None if call.pse is None else rules.undefined(call.pse.shape, call.pse.dtype)  # CANN leaves it unset.
     dropes = [None, None] * ("query_rope" in a)
     return dq, dk, dv, dpse, *dropes, *[dsink] * ("sink" in a)
 

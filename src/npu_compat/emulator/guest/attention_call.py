@@ -1,4 +1,8 @@
-"""The limits that the manual sets on a call of npu_fusion_attention, and the meaning of its arguments."""
+"""The limits on a call of npu_fusion_attention, and the meaning of its arguments.
+
+The sources are op-plugin's manual page torch_npu-npu_fusion_attention.md and, for TND's refusals and the order of the
+softmax statistics, attention/flash_attention_score in CANN's ops-transformer.
+"""
 
 from __future__ import annotations
 
@@ -149,7 +153,7 @@ class Call:
             return t.unbind()
         if self.softmax_layout == "TND":
             return rules.cut(t, self.q_ends)
-        # Their shape is [T, N, 8], but they lie head-major within each sequence.
+        # The statistics have the shape [T, N, 8], but lie head by head within each sequence.
         return [t[start:end].view(self.heads, end - start, 8) for start, end in itertools.pairwise([0, *self.q_ends])]
 
     def hidden(self, b: int) -> tuple[Tensor, Tensor]:
@@ -175,7 +179,7 @@ class Call:
             return -slopes.view(-1, 1, 1) * (distance if self.pse_type == 2 else distance.sqrt())
         pse = self.pse[b % len(self.pse)].float()
         if self.packed or pse.shape[1] not in (1, sq):
-            # The last 1024 rows of a causal bias that depends on distance only.
+            # The compressed pse holds the last 1024 rows of a causal bias that depends only on distance.
             pse = pse[:, -1, rules.ahead(sq, skv).clamp(max=0) - 1]
         return pse * self.scale if self.pse_type == 1 else pse
 

@@ -56,7 +56,7 @@ def is_compressed_mask(mask: Tensor, with_prefix: bool = False) -> bool:
         return False
     if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
         return True  # The mask may have no values before the replay, which checks it.
-    # Eight elements at a time, since every causal launch pays for this.
+    # Every causal launch makes this comparison, so it takes eight elements at a time.
     aligned = mask.is_contiguous() and mask.storage_offset() % 8 == 0
     return torch.equal((mask if aligned else mask.contiguous().clone()).view(torch.long), expected.view(torch.long))
 

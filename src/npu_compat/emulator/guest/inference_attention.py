@@ -1,6 +1,7 @@
 """npu_fused_infer_attention_score, unquantised, over dense or paged keys.
 
-A call outside the documented limits raises. What the manual leaves undefined is NaN.
+A call outside the limits in op-plugin's manual page torch_npu-npu_fused_infer_attention_score.md raises. What that
+page leaves undefined is NaN.
 """
 
 from __future__ import annotations

@@ -23,6 +23,7 @@ def apply(edits: Edits) -> None:
     edits.wrap(upstream, "flex_attention", _flex_attention)
     edits.wrap(upstream, "create_block_mask", _create_block_mask)
     edits.wrap(upstream, "_validate_device", _accepting_the_card)
+    edits.wrap(upstream, "_dense_to_ordered", _sorting_floats)
     flex_graphs.register(edits)
 
 
@@ -32,6 +33,18 @@ def _accepting_the_card(original: Callable[..., None]) -> Callable[..., None]:
             original(query, key, value)
 
     return validate_device
+
+
+def _sorting_floats(original: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """torch lists the visible blocks by sorting integers, which the card does on its slow AI CPU, with a warning."""
+
+    def dense_to_ordered(dense_mask: Tensor) -> Any:
+        if dense_mask.device.type != "npu":
+            return original(dense_mask)
+        order = dense_mask.float().argsort(dim=-1, descending=True, stable=True)
+        return dense_mask.sum(-1).int().contiguous(), order.int().contiguous()
+
+    return dense_to_ordered
 
 
 def _flex_attention(original: Callable[..., Any]) -> Callable[..., Any]:

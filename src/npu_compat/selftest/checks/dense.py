@@ -71,7 +71,7 @@ def attention(
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         logits = scores(q, k, layout, visible, **options)  # type: ignore[arg-type]
-        # A weight with no value. Without sinks it is too small to count, except in a row with nothing else.
+        # One more logit takes weight but has no value. Without sinks it counts only in a fully masked row.
         extra = logits.new_full((1,), -1e30) if sinks is None else sinks.view(-1, 1, 1)
         weights = torch.cat([logits, extra.expand(*logits.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
         values = _heads_first(v, layout)

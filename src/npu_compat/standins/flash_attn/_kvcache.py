@@ -147,7 +147,7 @@ def _rotated(
     if len(cos) < needed:
         raise ValueError(f"rotary_cos has {len(cos)} positions, but this call needs {needed}")
     offsets = used[0] if len(set(used)) == 1 else _on_card(used, q.device)
-    # Queries that all stand at one position are as more heads of one token.
+    # Queries that share one position are rotated as if they were more heads of one token.
     tokens = q if queries_advance else q.flatten(1, 2)[:, None]
     tokens, k = (apply_rotary(each, cos, sin, offsets, interleaved=interleaved) for each in (tokens, k))
     return tokens.reshape(q.shape), k

@@ -11,9 +11,9 @@ from npu_compat.kernels.precision import upcast, without_autocast
 
 
 class Sum(NamedTuple):
-    unrounded: Tensor  # What is normalised.
-    stream: Tensor  # The same in the residual's dtype, for the next block.
-    kept: list[Tensor | None]  # For each branch, where dropout kept it.
+    unrounded: Tensor  # The sum that is normalised.
+    stream: Tensor  # That sum in the residual's dtype, for the next block.
+    kept: list[Tensor | None]  # The dropout mask of each branch.
 
 
 def summed(
@@ -50,7 +50,7 @@ def normalised(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rm
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None and parameter.shape != x.shape[-1:]:
             raise ValueError(f"{name} is {list(parameter.shape)}, but the input has {x.shape[-1]} channels")
-    # Round once, at the end.
+    # The result is rounded only once, at the end, as in flash-attn's kernel.
     with without_autocast(x):
         if is_rms:
             out = rms_norm(x if bias is None and dtype == x.dtype else upcast(x), weight, eps)
@@ -81,7 +81,7 @@ class Norm(torch.nn.Module):
 
 
 def dropout_add_norm_function(name: str, module: str, is_rms: bool) -> Callable[..., Any]:
-    """The layer norm and the RMS norm of flash-attn's CUDA extension differ in nothing else."""
+    """Makes the layer norm or the RMS norm of flash-attn's CUDA extension, which share one signature."""
 
     def dropout_add_norm(
         x0: Tensor,

@@ -28,8 +28,8 @@ def attend_with_probabilities(
     marks = marks.to(v.device)[:, None].expand(-1, v.shape[1], -1)
 
     def weighted(values: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        obstacle = "return_attn_probs with dropout"
-        return engine.attend_packed_unfused(q.float(), k.float(), values, pattern, scoring, obstacle)
+        reason = "return_attn_probs with dropout"
+        return engine.attend_packed_unfused(q.float(), k.float(), values, pattern, scoring, reason)
 
     with without_autocast(q):
         both, lse = weighted(torch.cat([v.float(), marks], -1), scoring)

@@ -17,7 +17,7 @@ _ALL = slice(None)
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """From ordinary operators. The tables are [S, width / 2] or [B, S, width / 2]."""
+    """Rotary embedding from ordinary operators. The tables are [S, width / 2] or [B, S, width / 2]."""
     turned, rest = x.tensor_split([2 * cos.shape[-1]], -1)
     turned = turned * full_width(cos, interleaved) + rotate_half(turned, interleaved) * full_width(sin, interleaved)
     return torch.cat([turned, rest], -1)

@@ -64,7 +64,7 @@ def _tables_for(
         positions = offsets[:, None] + torch.arange(x.shape[1], device=x.device)
     else:
         return cos[None, first : first + x.shape[1]], sin[None, first : first + x.shape[1]]
-    # As in flash-attn, a token beyond the tables is not turned.
+    # As in flash-attn, a token beyond the tables is not rotated.
     rows, is_beyond = positions.clamp(0, len(cos) - 1), (positions >= len(cos))[..., None]
     return cos[rows].masked_fill(is_beyond, 1), sin[rows].masked_fill(is_beyond, 0)
 
