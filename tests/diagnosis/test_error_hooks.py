@@ -72,3 +72,44 @@ def test_a_torch_npu_that_does_not_load_is_explained_though_the_layer_goes_off(t
     printed = stderr_of("import torch", cwd=tmp_path)
     assert "npu_compat is off" in printed
     assert printed.count("npu_compat: cause: CANN is not installed") == 1
+
+
+@pytest.mark.frameworks
+def test_ipython_explains_a_cell_once_and_leaves_other_cells_alone():
+    printed = stderr_of(
+        "from IPython import InteractiveShell\n"
+        "from traitlets.config import Config\n"
+        "shell = InteractiveShell.instance(config=Config(HistoryManager={'enabled': False}))\n"
+        f"for cell in ['1 / 0', {FAIL!r}, '1 +', '2', {FAIL!r}]: shell.run_cell(cell)",
+        status=0,
+    )
+    assert printed.count("npu_compat: cause") == printed.count(CAUSE) == 2
+
+
+@pytest.mark.frameworks
+def test_jupyter_shows_the_explanation_in_the_cell(tmp_path):
+    source = f"""
+        from jupyter_client.manager import KernelManager
+        manager = KernelManager(transport="ipc", ip="kernel")
+        manager.start_kernel()
+        try:
+            client = manager.blocking_client()
+            client.start_channels()
+            client.wait_for_ready(120)
+            for cell in ("import npu_compat", {FAIL!r}):
+                client.execute_interactive(cell, timeout=120, output_hook=lambda message: print(message["content"]))
+        finally:
+            manager.shutdown_kernel(now=True)
+    """
+    shown = python(source, cwd=tmp_path, env=card_environment(IPYTHONDIR=tmp_path, JUPYTER_DATA_DIR=tmp_path)).stdout
+    assert shown.index("'ename': 'RuntimeError'") < shown.index(CAUSE)
+
+
+def test_an_operator_with_a_kernel_for_another_device_only_is_explained():
+    printed = stderr_of(
+        "import torch\n"
+        "torch.library.define('ops::double', '(Tensor x) -> Tensor')\n"
+        "torch.library.impl('ops::double', 'XPU', lambda x: x * 2)\n"
+        "torch.ops.ops.double(torch.ones(1, device='cuda'))"
+    )
+    assert "'CPU' backend" in printed and "npu_compat: cause: ops::double has no kernel for the NPU" in printed
