@@ -1,14 +1,18 @@
 import importlib
 import pkgutil
 
+import pytest
+
 from npu_compat.diagnosis.scan.repository import scan
+from npu_compat.standins.table import STAND_INS
 
 
-def test_no_name_that_the_flash_attn_stand_in_has_is_listed(tmp_path):
-    import flash_attn
-
-    modules = ["flash_attn", *(module.name for module in pkgutil.walk_packages(flash_attn.__path__, "flash_attn."))]
+@pytest.mark.parametrize("package", STAND_INS)
+def test_the_scan_lists_exactly_the_names_that_a_stand_in_lacks(package, tmp_path):
+    path = importlib.import_module(package).__path__
+    modules = [package, *(module.name for module in pkgutil.walk_packages(path, f"{package}."))]
     imports = [f"from {module} import {name}" for module in modules for name in dir(importlib.import_module(module))]
     public = [line for line in imports if " _" not in line]
-    (tmp_path / "a.py").write_text("\n".join(public))
-    assert len(public) > 50 and scan(tmp_path).findings == []
+    absent = [f"from {module} import stand" for module in modules] + [f"import {package}.absent"]
+    (tmp_path / "a.py").write_text("\n".join(public + absent))
+    assert len(public) > 20 and [finding.text for finding in scan(tmp_path).findings] == absent

@@ -29,11 +29,8 @@ _CODE = re.compile(
 _DIGITS_ALIKE = bytes.maketrans(b"123456789\r", b"000000000\n")
 
 _BY_CODE = {b"%d" % code: error for error in KNOWN_ERRORS for code in error.codes}
-_FRAGMENTS = [
-    (fragment.encode(), fragment.encode().translate(_DIGITS_ALIKE), error)
-    for error in KNOWN_ERRORS
-    for fragment in error.fragments
-]
+_FRAGMENTS = [(fragment.encode(), error) for error in KNOWN_ERRORS for fragment in error.fragments]
+_LONGEST_WORDS = [max(fragment.translate(_DIGITS_ALIKE).split(), key=len) for fragment, _ in _FRAGMENTS]
 
 
 @dataclass
@@ -91,9 +88,14 @@ def _plain(text: bytes) -> bytes:
 
 def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]:
     """The piece without colour, and where each error shows in it, by a fragment (True) or by a code."""
-    # Most lines of a log differ only in their digits. Searching the few distinct lines first rules out most fragments.
+    # Most lines of a log differ only in their digits. Searching its few distinct words first rules out most fragments.
     shapes = _plain(b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
-    candidates = [(fragment, error) for fragment, shape, error in _FRAGMENTS if shape in shapes]
+    words = b" ".join(set(shapes.split()))
+    candidates = [
+        (fragment, error)
+        for (fragment, error), word in zip(_FRAGMENTS, _LONGEST_WORDS, strict=True)
+        if word in words and fragment.translate(_DIGITS_ALIKE) in shapes
+    ]
     has_code = b"000000" in shapes and _CODE.search(shapes)
     if not candidates and not has_code:
         return piece, []
