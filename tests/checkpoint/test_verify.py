@@ -96,6 +96,7 @@ DAMAGE = {
     "config with a mark": (lambda f: recode(f / "config.json", "utf-8-sig"), "config.json", None, "byte-order"),
     "config in GBK": (lambda f: (f / "config.json").write_text('{"模型": 1}', "gbk"), "config.json", None, "UTF-8"),
     "model type a list": (lambda f: (f / "config.json").write_text('{"model_type": []}'), "config.json", None, "str"),
+    "no model type": (lambda f: (f / "config.json").write_text('{"architectures": []}'), "config.json", None, "type"),
     "index in UTF-16": (lambda f: recode(f / INDEX, "utf-16"), INDEX, None, "UTF-16"),
     "index without metadata": (lambda f: edit_json(f / INDEX, lambda i: i.pop("metadata")), INDEX, None, "metadata"),
     "index renamed": (lambda f: (f / INDEX).rename(f / f"my-{INDEX}"), f"my-{INDEX}", None, "rename"),

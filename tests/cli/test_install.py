@@ -71,7 +71,9 @@ class Machine:
         command = [self.folder / "env/bin/python", "-m", "npu_compat", "install", *arguments]
         done = run(*command, env=environment, cwd=self.folder, status=status)
         assert before.keys() <= self.installed().keys() and "Traceback" not in done.stderr
-        return dict(self.installed().items() - before.items()), done.stdout + done.stderr
+        return dict(self.installed().items() - before.items()), (done.stdout + done.stderr).replace(
+            f"{self.folder}/", ""
+        )
 
 
 @pytest.fixture
@@ -139,6 +141,15 @@ def test_a_release_that_accepts_this_torch_is_preferred(machine):
     assert changed == {"library": "1"} and "Set aside" not in printed
 
 
+def test_a_constraint_holds_unless_it_excludes_what_torch_needs(machine):
+    for name, version in [("torchvision", "0.22.1+cpu"), ("small", "2"), ("av", "15")]:
+        machine.offers(name, version)
+    (machine.folder / "pins.txt").write_text("small==1\ntorch==2.3.1\ntorchvision==0.18.1\ndecord==0.6.0")
+    changed, printed = machine.install("-c", "pins.txt", "small", "torchvision")
+    assert changed == {"small": "1", "torchvision": "0.22.1+cpu"}
+    assert "torchvision==0.18.1, from pins.txt (line 3)" in printed and "decord" not in printed
+
+
 def test_no_option_of_pip_replaces_torch(machine):
     machine.offers("library", "1", "torch")
     wheel = machine.wheels / "torch-2.9.0-py3-none-any.whl"
@@ -172,7 +183,9 @@ def test_a_missing_torch_is_not_installed(bare):
     assert changed == {} and "torch is NOT installed" in printed
 
 
-def test_without_pip_or_arguments_it_says_so(bare):
+def test_without_a_usable_pip_or_arguments_it_says_so(bare):
     assert "say what to install" in bare.install("--dry-run", status=2)[1]
     (bare.site / "pip").unlink()
     assert "ensurepip" in bare.install("small", status=2)[1]
+    (bare.site / "pip.py").write_text("__version__ = '22.0.2'")
+    assert "--upgrade pip" in bare.install("small", status=2)[1]

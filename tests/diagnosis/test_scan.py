@@ -317,7 +317,7 @@ def test_a_guard_reaches_through_several_modules(scanned):
 @pytest.mark.parametrize(
     "files",
     [
-        {"README.md": "text"},
+        {"README.md": "text", "requirements.txt": ""},
         {"train.py": "import triton\nprint 'hello'"},
         {"train.py": "print 'hello'", "__init__.py": "", "requirements.txt": "numpy"},
         {"a.ipynb": notebook("print 'hello'")},

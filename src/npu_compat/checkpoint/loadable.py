@@ -22,6 +22,7 @@ _COMPANIONS = {
         json_files.MAX_CONFIG_BYTES,
     ),
 }
+_MARKS_OF_TRANSFORMERS = {"model_type", "architectures", "transformers_version"}
 # from_pretrained(variant="fp16") reads model.fp16.safetensors.
 _NAME_THAT_LOADS = re.compile(r"model(\.[\w-]+)?\.safetensors(\.index\.json)?")
 
@@ -31,11 +32,12 @@ def loading_problems(checkpoint: Checkpoint) -> list[Problem]:
 
 
 def _model_problems(checkpoint: Checkpoint) -> list[Problem]:
-    # The folders of diffusers, peft and LeRobot have no model type, and name their files in their own ways.
-    if checkpoint.config_file != CONFIG or "model_type" not in checkpoint.config:
+    # The folders of diffusers, peft and LeRobot have none of these keys, and name their files in their own ways.
+    if checkpoint.config_file != CONFIG or not checkpoint.config.keys() & _MARKS_OF_TRANSFORMERS:
         return []
-    if not isinstance(checkpoint.config["model_type"], str):
-        return [Problem(CONFIG, None, 'transformers needs "model_type" to be a string')]
+    model_type = checkpoint.config.get("model_type")
+    if not isinstance(model_type, str) or not model_type:
+        return [Problem(CONFIG, None, 'transformers needs "model_type" to be a string that names the model')]
     return _name_problems(checkpoint) + ([] if checkpoint.problems else _format_problems(checkpoint))
 
 

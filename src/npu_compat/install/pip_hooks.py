@@ -84,16 +84,15 @@ class _Hooks:
     def _user_requirements(self, lines: Iterable[Any]) -> Iterator[Any]:
         for line in lines:
             requirement = _requirement_of(line) if line.match_markers() else None
-            decision = requirement and self.policy.decide(requirement, None)
-            # A constraint on a package that is not going to be installed has no effect.
-            if not decision or (line.constraint and not decision.replacement):
+            decide = self.policy.decide_constraint if line.constraint else self.policy.decide
+            if requirement is None or (decision := decide(requirement)) is None:
                 yield line
                 continue
             text = line.link.show_url if line.link else _without_marker(line.req)
             source = str(line.comes_from or "the command line").removeprefix("-r ").removeprefix("-c ")
             if decision.reason or not decision.replacement:
                 self._from_user.append(SetAside(text, source, decision.reason or "It is installed already, and stays."))
-            if decision.replacement and not line.constraint:
+            if decision.replacement:
                 yield install_req_from_line(decision.replacement, line.comes_from, user_supplied=True)
 
     def _resolve(self, resolve: Any, resolver: Any, lines: Iterable[Any], **options: Any) -> Any:

@@ -6,6 +6,7 @@ import codecs
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,11 +17,12 @@ from typing import Any, NamedTuple, TextIO
 
 # As with `python -m pip`, the current folder is left off the path, where a project's files could hide a module.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from npu_compat.install import pip_hooks; pip_hooks.main()"
+_OLDEST_PIP = (22, 3)
 RESULT_FILE = "set-aside.json"
 
 
 class NoPip(Exception):
-    """This Python has no pip, and the message says how to get it."""
+    """This Python has no usable pip, and the message says how to get it."""
 
 
 class SetAside(NamedTuple):
@@ -38,10 +40,17 @@ def _relay(pipe: Any, stream: TextIO) -> None:
             continue
 
 
-def install(arguments: Sequence[str]) -> tuple[int, list[SetAside]]:
-    """Runs ``pip install`` with these arguments, and returns its exit status."""
+def _require_pip() -> None:
     if importlib.util.find_spec("pip") is None:
         raise NoPip(f"this Python has no pip. Run `{sys.executable} -m ensurepip`, then try again.")
+    version = importlib.import_module("pip").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_PIP:
+        raise NoPip(f"pip {version} is too old. Run `{sys.executable} -m pip install --upgrade pip`, then try again.")
+
+
+def install(arguments: Sequence[str]) -> tuple[int, list[SetAside]]:
+    """Runs ``pip install`` with these arguments, and returns its exit status."""
+    _require_pip()
     # With the layer on, a package's setup.py would find "CUDA" and try to compile for it.
     environment = {**os.environ, "NPU_COMPAT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryDirectory(prefix="npu-compat-install-") as folder:

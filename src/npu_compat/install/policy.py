@@ -64,6 +64,13 @@ def _cuda_only_reason(requirement: Requirement, parent: str | None) -> str | Non
     )
 
 
+def _release_for(name: str, torch: Version) -> str:
+    major, minor, patch = (*torch.release, 0, 0)[:3]
+    if name == "torchvision":
+        return f"0.{minor + TORCHVISION_MINOR_OFFSET}.{patch}"
+    return f"{major}.{minor}.{patch}" if (major, minor) < _LAST_TORCHAUDIO else "2.11.*"
+
+
 class Policy:
     def __init__(self, offers: Callable[[str], list[Offer]]) -> None:
         self._offers = offers
@@ -95,7 +102,7 @@ class Policy:
         lowest = (each.version for each in requirement.specifier if each.operator in (">=", ">", "==", "~="))
         return any(Version(version.removesuffix(".*")).release > self._torch.release for version in lowest)
 
-    def decide(self, requirement: Requirement, parent: str | None) -> Decision | None:
+    def decide(self, requirement: Requirement, parent: str | None = None) -> Decision | None:
         """None leaves the requirement to pip. `parent` is the package that has it, or None for the user's own."""
         name = canonicalize_name(requirement.name)
         if name in NEVER_CHANGED:
@@ -111,6 +118,17 @@ class Policy:
             pins = [each.version for each in requirement.specifier if each.operator == "==" and "*" not in each.version]
             if pins and not needed.contains(pins[0], prereleases=True):
                 return Decision(f"{name}{needed}", f"{owner} {self._kept[owner]} needs {name}{needed}, which is used.")
+        return None
+
+    def decide_constraint(self, constraint: Requirement) -> Decision | None:
+        """A constraint installs nothing, so it is set aside only if it excludes a version that torch needs."""
+        name = canonicalize_name(constraint.name)
+        if name in _BUILT_FOR_ONE_TORCH and self._torch:
+            wanted = _release_for(name, self._torch)
+            if not _admits(constraint, Version(wanted.removesuffix(".*"))):
+                return Decision(None, f"{name} {wanted} goes with torch {self._torch}.")
+        elif name in self._needs and (decision := self.decide(constraint)):
+            return decision._replace(replacement=None)
         return None
 
     def _keep(self, name: str, requirement: Requirement) -> Decision:
@@ -134,11 +152,7 @@ class Policy:
         torch = self._torch
         if torch is None:
             return Decision(None, f"{name} is NOT installed, because there is no torch to match it to.")
-        major, minor, patch = (*torch.release, 0, 0)[:3]
-        if name == "torchvision":
-            wanted = f"0.{minor + TORCHVISION_MINOR_OFFSET}.{patch}"
-        else:
-            wanted = f"{major}.{minor}.{patch}" if (major, minor) < _LAST_TORCHAUDIO else "2.11.*"
+        wanted = _release_for(name, torch)
         release = Requirement(f"{name}=={wanted}").specifier
         if requirement.url and f"-{wanted.removesuffix('*')}" in requirement.url and "+cu" not in requirement.url:
             return None  # The user names the very file, which may be a build of their own.

@@ -165,6 +165,8 @@ def _read_file(path: Path, kind: str, shown: str, collected: _Collected) -> None
     text = _text_of(path)
     reader = python_source.Reader(is_local)
     report = collected.report
+    if not text.strip() and kind != "notebook":  # An empty file must not earn an all-clear.
+        return
     if kind == "python":
         collected.add(shown, None, text, reader.read(python_source.parse(text)))
     elif kind == "notebook":
@@ -179,7 +181,7 @@ def _read_file(path: Path, kind: str, shown: str, collected: _Collected) -> None
     else:
         collected.add(shown, None, text, _LINE_READERS[kind](text))
     report.files_read += 1
-    if kind in ("python", "notebook") and text.strip():
+    if kind in ("python", "notebook"):
         report.python_files_read += 1
         collected.modules[shown] = reader.facts
 
