@@ -106,7 +106,7 @@ def test_a_project_is_installed_around_the_torch_that_is_there(machine):
     machine.offers("sympy", "1.12")
     machine.offers("av", "15")
     machine.offers("model", "1", "torch==2.3.1", "torchaudio", "nvidia-cublas-cu12", "Flash_Attn; extra == 'fast'")
-    machine.project(".", "project", "1", "model[fast]", "torch==2.8.0", "triton", "decord")
+    machine.project(".", "project", "1", "model[fast]", "torch==2.8.0", "xformers", "triton", "decord")
     files = {
         "requirements.txt": "# 依赖\r\ntorch==2.3.1\r\n-r more.txt\r\n-e .\r\ntorch==1.0; python_version < '3'\r\n",
         "more.txt": "small\ntorchvision==0.18.1\nflash_attn>=2.5 \\\n  # attention\nsympy==1.12\n"
@@ -128,7 +128,7 @@ def test_a_project_is_installed_around_the_torch_that_is_there(machine):
         "flash_attn>=2.5, from more.txt (line 3)",
         "sympy==1.12, from more.txt (line 5)",
         "apex.git@master, from more.txt (line 6)",
-        *(f"{each}, from project 1" for each in ("torch==2.8.0", "triton", "decord")),
+        *(f"{each}, from project 1" for each in ("torch==2.8.0", "xformers", "triton", "decord")),
         *(f"{each}, from model 1" for each in ("torch==2.3.1", "nvidia-cublas-cu12", "Flash_Attn")),
     }
     assert all((machine.folder / name).read_bytes() == text.encode("utf-8-sig") for name, text in files.items())
