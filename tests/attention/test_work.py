@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_cases import Pack
-from dense_attention import band, boundaries, dense, packed_mask, qkv, tensors
+from dense_attention import band, boundaries, dense, qkv, tensors
 from npu_compat.attention import fused_attention
 from npu_compat.core import routes
 from npu_compat.emulator import counters
@@ -42,52 +42,6 @@ def test_later_layers_send_nothing_new_to_the_card():
     assert work(layer).calls["host_sync"] == 2
     later = work(layer)
     assert (later.calls["host_sync"], later.calls["copy_"]) == (0, 0)
-
-
-WRITES = {
-    "item": lambda ends: ends.__setitem__(1, 5),
-    "view": lambda ends: ends[1:2].add_(2),
-    "detached": lambda ends: ends.detach()[1].fill_(5),
-    "data": lambda ends: ends.data.__setitem__(1, 5),
-    "data of a view": lambda ends: ends[1:].data.__setitem__(0, 5),
-    "new data": lambda ends: setattr(ends, "data", boundaries([5, 3], "npu")),
-    "out": lambda ends: torch.add(boundaries([5, 3], "npu"), 0, out=ends),
-}
-
-
-@pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("inference", [False, True])
-def test_boundaries_are_never_stale(write, inference):
-    inputs = tensors(qkv(8), torch.float32)
-    with torch.inference_mode(inference):
-        ends = boundaries([3, 5], "npu")
-        fused_attention(*inputs, cu_seqlens=ends)
-        WRITES[write](ends)
-        out = fused_attention(*inputs, cu_seqlens=ends)
-    close(out, dense(*(t.cpu().double() for t in inputs), packed_mask([5, 3], [5, 3])))
-
-
-def test_an_alias_from_before_the_first_read_is_not_missed():
-    inputs, ends = tensors(qkv(8), torch.float32), boundaries([3, 5], "npu")
-    alias = ends.data
-    fused_attention(*inputs, cu_seqlens=ends)
-    alias[1] = 5
-    close(fused_attention(*inputs, cu_seqlens=ends), fused_attention(*inputs, cu_seqlens=[0, 5, 8]), 0)
-
-
-def test_watching_data_leaves_it_as_it_was():
-    seen = []
-
-    class Watcher(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return super().__torch_function__(func, types, args, kwargs)
-
-    assert torch.ones(2).as_subclass(Watcher).data.tolist() == [1, 1]
-    assert torch._C.TensorBase.data.__get__ in seen
-    assert torch.ones(2, dtype=torch.long).to_sparse().data.is_sparse
-    assert torch.ones(2, dtype=torch.long, device="meta").data.is_meta
 
 
 def test_caches_do_not_grow_with_the_number_of_shapes():

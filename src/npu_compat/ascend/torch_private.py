@@ -102,6 +102,18 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def has_other_aliases(tensor: torch.Tensor) -> bool:
+    """Whether the storage has a user other than the tensor's base and its views, such as a Parameter made from it.
+
+    Each view holds the base once, and so does its Python object. The storage's Python object is one more user.
+    """
+    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1 > view_base(tensor)._use_count())
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
 def has_storage(tensor: torch.Tensor) -> bool:
     return bool(_C._has_storage(tensor))
 

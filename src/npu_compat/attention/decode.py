@@ -20,6 +20,7 @@ from npu_compat.core import routes
 _ALIGNMENT = 16
 _MAX_HEAD_SIZE = 512
 _MAX_PAGE_SIZE = 512
+_MAX_PAGED_ELEMENTS = 2**31  # From the page of its v2: the count must fit an int32.
 _MAX_GROUP = 64
 _MAX_KEYS = 262_144
 _MAX_BATCH = 65_536
@@ -43,8 +44,10 @@ def fits(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring, longest
     )
 
 
-def takes_pages(page_size: int) -> bool:
-    return page_size <= _MAX_PAGE_SIZE and page_size % _ALIGNMENT == 0
+def takes_pages(cache: Tensor) -> bool:
+    """Whether the operator reads this [pages, page size, N, D] cache in place."""
+    page_size = cache.shape[1]
+    return page_size <= _MAX_PAGE_SIZE and page_size % _ALIGNMENT == 0 and cache.numel() < _MAX_PAGED_ELEMENTS
 
 
 def attend(

@@ -20,6 +20,7 @@ from npu_compat.core import routes
 _MAX_HEADS = 256
 _MAX_HEAD_SIZE = 768
 _MAX_PACKED_TRAINING_HEAD_SIZE = 512  # CANN ops-transformer, flash_attention_score_grad/docs.
+_MAX_ALIBI_HEAD_SIZE = 512  # CANN ops-transformer, aclnnFlashAttentionScoreV2.md.
 _MAX_BATCH = 2_000_000
 _COMPRESSED_MASK_SIZE = 2048
 _FIRST_CANN_WITH_SINKS = (8, 5)
@@ -63,6 +64,8 @@ def fallback_reason(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scori
     if q.shape[layout.index("N")] > _MAX_HEADS:
         return f"over {_MAX_HEADS} heads"
     largest = _MAX_PACKED_TRAINING_HEAD_SIZE if layout == "TND" and needs_gradient(q, k, v) else _MAX_HEAD_SIZE
+    if scoring.alibi_slopes is not None and max(q.shape[-1], v.shape[-1]) > _MAX_ALIBI_HEAD_SIZE:
+        return f"ALiBi with head sizes over {_MAX_ALIBI_HEAD_SIZE}"
     if max(q.shape[-1], v.shape[-1]) > largest:
         return f"head sizes over {largest}"
     if layout != "TND" and (max(t.shape[layout.index("S")] for t in (q, k)) > MAX_TOKENS or len(q) > _MAX_BATCH):

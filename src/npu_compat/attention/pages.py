@@ -52,7 +52,7 @@ class Pages:
             and len(self._all_used) <= len(k)  # The operator demands this, which shared pages can break.
             and k.is_contiguous()
             and v.is_contiguous()
-            and decode.takes_pages(self._size)
+            and decode.takes_pages(k)
             and operators.fallback_reason(q, k, v, "BSND", scoring) is None
             and decode.fits(q, k, v, "BSND", scoring, max(self._lengths))
         ):

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from npu_compat.core import callers
 
 # "changed" is a request that is met another way for free. "costly" takes more time or memory than on CUDA, for a reason
-# that the first three kinds do not name.
-Kind = Literal["cpu", "unfused", "eager", "costly", "precision", "changed"]
+# that the first three kinds do not name. "wrong" is a result that is known to differ from what the caller meant.
+Kind = Literal["cpu", "unfused", "eager", "costly", "precision", "changed", "wrong"]
 
 
 class FallbackWarning(UserWarning):

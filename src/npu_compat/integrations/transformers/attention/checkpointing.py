@@ -1,6 +1,7 @@
-"""Keeps lazy masks out of what gradient checkpointing saves.
+"""Lets gradient checkpointing recompute a layer by the same route.
 
-Offloading would bring one back as a plain tensor, and the layer would then be recomputed by another route.
+The layer runs within the same model call again. Lazy masks are kept out of what is saved, since offloading would bring
+them back as plain tensors.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from npu_compat.core.edits import Edits
-from npu_compat.integrations.transformers.attention import FLASH, FUSED
+from npu_compat.integrations.transformers.attention import FLASH, FUSED, model_call
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 
 _KEYWORD = "gradient_checkpointing_func"
@@ -32,12 +35,13 @@ def _wrapping_the_function(original: Callable[..., None]) -> Callable[..., None]
 
 
 def _around_masks(checkpoint: Callable[..., Any], layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and not any(isinstance(argument, LazyMask) for argument in args):
+        return checkpoint(layer, *args, **kwargs)  # Dynamo refuses side effects in a checkpointed function.
     masks = {place: argument for place, argument in enumerate(args) if isinstance(argument, LazyMask)}
-    if not masks:
-        return checkpoint(layer, *args, **kwargs)
+    call = model_call.current()
 
     def with_masks(*saved: Any, **keywords: Any) -> Any:
-        return layer(*(masks.get(place, argument) for place, argument in enumerate(saved)), **keywords)
+        return model_call.within(call, layer, *(masks.get(n, argument) for n, argument in enumerate(saved)), **keywords)
 
     return checkpoint(
         with_masks, *(None if place in masks else argument for place, argument in enumerate(args)), **kwargs

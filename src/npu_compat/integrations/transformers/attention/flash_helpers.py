@@ -49,7 +49,9 @@ def _replace_built_in_functions(edits: Edits, helpers: ModuleType) -> None:
 
 
 def _on_the_engine(original: Callable[..., Any], helpers: ModuleType, is_on: list[bool]) -> Callable[..., Any]:
+    from npu_compat.integrations.transformers.attention import model_call
     from npu_compat.integrations.transformers.attention.forward import attend
+    from npu_compat.integrations.transformers.attention.packing import Packing
 
     signature = inspect.signature(original)
 
@@ -62,6 +64,8 @@ def _on_the_engine(original: Callable[..., Any], helpers: ModuleType, is_on: lis
         layer = kwargs.pop(LAYER_KEYWORD, None)
         # The original runs on the flash_attn stand-in: as right, but it reads from the card in every layer.
         if not is_on or kwargs.get("block_table") is not None or is_hooked():
+            if (call := model_call.current()) and any(kwargs.get(name) is not None for name in Packing._fields):
+                call.note_packed_attention()
             return original(*args, **kwargs)
         given = signature.bind(*args, **kwargs).arguments
         given.update(given.pop("kwargs", {}))

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from npu_compat.ascend import capture
 from npu_compat.attention import checks, dense_masks, engine
 from npu_compat.attention.key_ranges import Shape
-from npu_compat.attention.pattern import FULL, Band
+from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band
 from npu_compat.attention.prepared import PreparedMask, attend_band
 from npu_compat.core import routes
+from npu_compat.integrations.transformers.attention import keywords, model_call
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
-from npu_compat.integrations.transformers.attention.packing import Packing, for_padding, for_request
+from npu_compat.integrations.transformers.attention.packing import Packing, for_padding
 from npu_compat.kernels.precision import autocast_dtype
 
 Tensor = torch.Tensor
@@ -83,30 +85,39 @@ def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[s
         raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
     if isinstance(mask, LazyMask) and not (mask.is_unchanged and mask.request.shape == shape):
         mask = mask.dense()
-    if mask is not None and mask.ndim > 2 and not isinstance(mask, LazyMask):
-        mask = _given_mask(mask, shape, layer)
-        if arguments.get("cu_seq_lens_q") is None or shape.batch > 1:
-            return mask
-        # Older models build a causal mask themselves, and know nothing of the samples in a flattened batch.
-        samples = for_padding(shape, None, FULL, Packing.of(shape, arguments), layer)
-        return engine.masked_by(mask, samples.visible(mask.device))
-    for name in ("indices", "block_indices"):
-        if arguments.get(name) is not None:
-            raise NotImplementedError(
-                f'this model picks its keys through `{name}`, which fused attention cannot follow. Use "sdpa" or '
-                '"eager" as attn_implementation.'
-            )
-    band, packing = _band(arguments), Packing.of(shape, arguments)
+    is_dense = mask is not None and mask.ndim > 2 and not isinstance(mask, LazyMask)
+    keywords.check(layer, arguments, is_dense)
+    call, band = model_call.current(), _band(arguments)
+    packing = _packing(layer, shape, mask, arguments, is_dense)
     if isinstance(mask, LazyMask):
-        return for_request(mask.request, band, packing, layer)
+        return mask.request.prepared(band, packing)
+    if mask is not None and is_dense:
+        return _given_mask(mask, shape, for_padding(shape, None, FULL, packing, call) if packing.is_given else None)
     needs_a_mask = arguments.get("position_bias") is not None or arguments.get("sinks") is not None
     if mask is None and not packing.is_given and not needs_a_mask:
         return band
-    return for_padding(shape, mask, band, packing, layer)
+    return for_padding(shape, mask, band, packing, call)
 
 
-def _given_mask(mask: Tensor, shape: Shape, layer: object) -> Tensor:
-    """A dense mask is the whole pattern, as in eager attention, which also cuts it to the keys."""
+def _packing(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[str, Any], is_dense: bool) -> Packing:
+    """The samples that the layer was told of, or else those that its model was."""
+    call = (mask.request.call if isinstance(mask, LazyMask) else None) or model_call.current()
+    # A dense mask may be the caller's own, and then positions say nothing. The model's call knows whether it is.
+    is_told = not is_dense or (arguments.get("cu_seq_lens_q") is not None and shape.batch == 1)
+    packing = Packing.of(shape, arguments) if is_told else Packing()
+    if not packing.is_given:
+        packing = model_call.withheld(call, shape, layer)
+        if call is not None and packing.position_ids is not None and not (arguments["is_causal"] or is_dense):
+            call.told_an_encoder = True
+        if any(arguments.get(name) is not None for name in keywords.CHOOSE_KEYS):
+            return packing  # The keys were chosen from the whole row, so the samples still affect each other.
+    if call is not None and packing.is_given:
+        call.note_packed_attention()
+    return packing
+
+
+def _given_mask(mask: Tensor, shape: Shape, samples: PreparedMask | None) -> Tensor | PreparedMask:
+    """A dense mask replaces the layer's band, as in eager attention, which also cuts it to the keys."""
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise ValueError(
             f"a {mask.ndim}-D attention_mask must be bool (True where visible) or additive floats, not {mask.dtype}"
@@ -114,9 +125,16 @@ def _given_mask(mask: Tensor, shape: Shape, layer: object) -> Tensor:
     mask = mask[(None,) * (4 - mask.ndim)][..., : shape.keys]
     fits = mask.ndim == 4 and all(n in (1, size) for n, size in zip(mask[:, 0].shape, shape, strict=True))
     if fits and mask.is_floating_point() and not mask.requires_grad:
-        visible = dense_masks.recognise(mask, shape, layer).visible
-        mask = mask if visible is None else visible
-    return mask
+        found = dense_masks.recognise(mask, shape, model_call.current())
+        if found.prepared is not None:
+            return found.prepared if samples is None else _both(found.prepared, samples)
+        mask = mask if found.visible is None else found.visible
+    return mask if samples is None else engine.masked_by(mask, samples.visible(mask.device))
+
+
+@capture.cache(CACHED_PATTERNS)
+def _both(mask: PreparedMask, samples: PreparedMask) -> PreparedMask:
+    return PreparedMask(mask.ranges.within(samples.ranges))
 
 
 def _band(arguments: dict[str, Any]) -> Band:

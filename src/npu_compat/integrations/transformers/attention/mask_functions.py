@@ -15,16 +15,19 @@ from npu_compat.integrations.transformers.attention.mask_request import MaskRequ
 
 @torch.compiler.disable
 def fused_mask(**arguments: Any) -> torch.Tensor | None:
-    host_copies.new_pass()
     request = MaskRequest(arguments)
     hides_nothing = request.padding is None and request.rules() == {mask_rules.everything}
-    return None if hides_nothing and arguments.get("allow_is_bidirectional_skip") else LazyMask.of(request)
+    may_be_packed = request.call is not None and request.call.arguments.keys() - {"attention_mask"}
+    return (
+        None
+        if hides_nothing and not may_be_packed and arguments.get("allow_is_bidirectional_skip")
+        else LazyMask.of(request)
+    )
 
 
 @torch.compiler.disable
 def flash_mask(**arguments: Any) -> torch.Tensor | None:
     """None or the 2-D padding mask, which code written for flash-attn expects, unless that would lose something."""
-    host_copies.new_pass()
     padding, key_offset = arguments.get("attention_mask"), int(arguments.get("kv_offset", 0))
     if padding is not None and key_offset and padding.shape[-1] == arguments["kv_length"]:
         # With a static cache, generate hands the model our last answer, which is cut to the window already.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 from npu_compat.attention import host_copies, key_ranges
 from npu_compat.attention.host_copies import HostCopy
 from npu_compat.attention.key_ranges import Array
+from npu_compat.attention.pattern import FULL, Band
 from npu_compat.attention.prepared import PreparedMask
-from npu_compat.integrations.transformers.attention import mask_rules
+from npu_compat.integrations.transformers.attention import mask_rules, model_call
+from npu_compat.integrations.transformers.attention.packing import Packing, samples
 
 # A model builds all its masks before the first layer, so one device-to-host copy can serve them all.
 _unread: weakref.WeakValueDictionary[int, MaskRequest] = weakref.WeakValueDictionary()
@@ -40,19 +43,20 @@ class MaskRequest:
             length, self.device = len(self._place), self._place.device
         self.shape = key_ranges.Shape(int(arguments["batch_size"]), int(length), int(arguments["kv_length"]))
         self.dtype: torch.dtype = arguments.get("dtype", torch.float32)
-        self.prepared: dict[tuple[HostCopy | None, ...], PreparedMask] = {}
+        self.call = model_call.current()
+        self._prepared: dict[tuple[HostCopy | None, ...], PreparedMask] = {}
         self._host: dict[int, Array] | None = None
         _unread[id(self)] = self
 
     def rules(self) -> set[Any]:
         return {node.rule for node in self.tree.walk()} if self.tree else {None}
 
-    def read(self, also: Sequence[torch.Tensor | None] = (), layer: object = None) -> list[HostCopy | None]:
+    def read(self, also: Sequence[torch.Tensor | None] = ()) -> list[HostCopy | None]:
         """Brings the request's tensors to the host, if they are not there yet, and copies of `also` with them."""
         others = (reference() for reference in _unread.valuerefs()) if self._host is None else ()
         due = [request for request in others if request is not None and request.device == self.device]
         tensors = [tensor for request in due for tensor in request._tensors()]
-        copies = host_copies.read([*tensors, *also], layer)
+        copies = host_copies.read([*tensors, *also], model_call.current() or self.call)
         host = {id(tensor): copy.values for tensor, copy in zip(tensors, copies, strict=False) if copy}
         for request in due:
             request._host = host
@@ -85,23 +89,47 @@ class MaskRequest:
         ids = (node.cells["packed_sequence_mask"] for node in nodes if node.rule is mask_rules.same_sample)
         return any(np.diff(self._values(tensor)).any() for tensor in ids)
 
-    def ranges(self) -> key_ranges.KeyRanges | None:
+    def prepared(self, band: Band, packing: Packing) -> PreparedMask:
+        """transformers leaves packing out of the request if the model has a cache, so it is added here."""
+        copies = tuple(self.read(packing))
+        if copies not in self._prepared:
+            self._prepared[copies] = self._prepare(band, *copies)
+        return self._prepared[copies]
+
+    def _prepare(self, band: Band, *packing: HostCopy | None) -> PreparedMask:
+        # Where each sample has earlier keys of its own, the mask function, which counts along the row, is wrong.
+        has_own_keys = packing[0] != packing[1]
+        packed = samples(self.shape, band if has_own_keys else FULL, *packing) if self.key_mask().all() else None
+        if packed and has_own_keys:
+            return PreparedMask(packed)
+        if (ranges := self._ranges(packed)) is None:
+            return PreparedMask(packed or key_ranges.of_rows(self.shape, 0, self.shape.keys), self._built())
+        return PreparedMask(ranges.within(packed) if packed else ranges)
+
+    def _ranges(self, packed: key_ranges.KeyRanges | None) -> key_ranges.KeyRanges | None:
         """None if the mask function is unknown, or if a query's keys are not one range."""
         if self.tree is None or self._host is None:
             return None
         own_keys, key_mask, offset = self.own_keys(), self.key_mask(), self.key_offset
         query = np.broadcast_to(own_keys + offset, self.shape[:2])
         first, end = np.full(query.shape, offset), np.full(query.shape, key_mask.shape[1])
+        sample_start = None if packed is None else packed.start.reshape(query.shape) % self.shape.keys + offset
         try:
-            start, stop = self.tree.evaluate(mask_rules.View(query, first, end, key_mask, self._host))
+            start, stop = self.tree.evaluate(mask_rules.View(query, first, end, key_mask, self._host, sample_start))
         except mask_rules.NotARange:
             return None
         return key_ranges.of_rows(self.shape, start - offset, stop - offset, key_mask[:, offset:], own_keys)
 
     def visible(self) -> torch.Tensor:
-        """[batch, 1, queries, keys] booleans, built by transformers itself."""
+        """[batch, 1, queries, keys] booleans, for a model that computes with its mask."""
+        if self.call is not None and (packing := self.call.withheld(self.shape)).is_given:
+            self.call.note_packed_attention()
+            return self.prepared(FULL, packing).visible(self.device)
+        return self._built()()
+
+    def _built(self) -> Callable[[], torch.Tensor]:
+        """Builds the mask with transformers' own code. It does not hold the request, which holds it."""
         from transformers.masking_utils import sdpa_mask
 
         no_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        visible: torch.Tensor = sdpa_mask(**{**self._arguments, **no_skip})
-        return visible
+        return functools.partial(sdpa_mask, **{**self._arguments, **no_skip})

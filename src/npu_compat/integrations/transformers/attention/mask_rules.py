@@ -31,6 +31,7 @@ class View(NamedTuple):
     stop: Array
     key_mask: Array | None
     host: Mapping[int, Array]  # The closures' tensors, by id.
+    sample_start: Array | None = None  # Where each query's sample begins, if the row is packed.
 
 
 class Node(NamedTuple):
@@ -73,7 +74,8 @@ def _open_window_both_ways(view: View, sliding_window: int) -> Range:
 
 
 def _chunk(view: View, chunk_size: int, left_padding: Array | None = None) -> Range:
-    start = view.query - (view.query - (0 if left_padding is None else left_padding[:, None])) % chunk_size
+    origin = 0 if left_padding is None else left_padding[:, None]
+    start = view.query - (view.query - (origin if view.sample_start is None else view.sample_start)) % chunk_size
     return start, start + chunk_size
 
 

@@ -1,19 +1,18 @@
-"""Turns what a layer was given (a mask, boundaries, positions) into a prepared mask, once for all the layers."""
+"""Turns flash-attn's arguments (a 2-D mask, boundaries, positions) into a prepared mask, once for all the layers."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from npu_compat.ascend import capture
 from npu_compat.attention import host_copies, key_ranges
 from npu_compat.attention.host_copies import HostCopy
 from npu_compat.attention.key_ranges import KeyRanges, Shape
-from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band, Pattern, packed_samples
+from npu_compat.attention.pattern import CACHED_PATTERNS, Band, Pattern, packed_samples
 from npu_compat.attention.prepared import PreparedMask
-from npu_compat.integrations.transformers.attention.mask_request import MaskRequest
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
@@ -35,6 +34,7 @@ class Packing(NamedTuple):
         positions = arguments.get("position_ids")
         if not isinstance(positions, torch.Tensor) or positions.is_floating_point():
             return cls()
+        positions = torch.atleast_2d(positions)  # Pixtral in transformers 4 passes one row without its batch axis.
         one_for_each_token = positions.shape in (shape[:2], (1, shape.queries))
         return cls(position_ids=positions if one_for_each_token and shape.keys == shape.queries > 1 else None)
 
@@ -43,7 +43,7 @@ class Packing(NamedTuple):
         return any(tensor is not None for tensor in self)
 
 
-def _samples(shape: Shape, band: Band, *packing: HostCopy | None) -> KeyRanges | None:
+def samples(shape: Shape, band: Band, *packing: HostCopy | None) -> KeyRanges | None:
     """The packed samples, if there are any. Without boundaries, each begins at its row's lowest position."""
     of_queries, of_keys, positions = packing
     if of_queries and of_keys:
@@ -58,16 +58,16 @@ def _samples(shape: Shape, band: Band, *packing: HostCopy | None) -> KeyRanges |
         q_bounds = k_bounds = (*np.flatnonzero(begins).tolist(), begins.size)
     else:
         return None
-    samples = packed_samples(q_bounds, k_bounds, shape.batch * shape.queries, shape.batch * shape.keys, _NAMES)
-    return key_ranges.of_pattern(shape, Pattern(samples, band))
+    found = packed_samples(q_bounds, k_bounds, shape.batch * shape.queries, shape.batch * shape.keys, _NAMES)
+    return key_ranges.of_pattern(shape, Pattern(found, band))
 
 
-def for_padding(shape: Shape, mask: torch.Tensor | None, band: Band, packing: Packing, layer: object) -> PreparedMask:
+def for_padding(shape: Shape, mask: torch.Tensor | None, band: Band, packing: Packing, call: object) -> PreparedMask:
     """For flash-attn's arguments: a 2-D mask or none, and the layer's own band."""
-    return _for_padding(shape, band, *host_copies.read([mask, *packing], layer))
+    return _for_padding(shape, band, *host_copies.read([mask, *packing], call))
 
 
-@functools.lru_cache(CACHED_PATTERNS)
+@capture.cache(CACHED_PATTERNS)
 def _for_padding(shape: Shape, band: Band, mask: HostCopy | None, *packing: HostCopy | None) -> PreparedMask:
     """As in flash-attn, the last query is the mask's last token, and keys past that are unused cache."""
     key_mask, used = np.ones((shape.batch, shape.keys), bool), shape.keys
@@ -76,28 +76,8 @@ def _for_padding(shape: Shape, band: Band, mask: HostCopy | None, *packing: Host
             raise ValueError(f"attention_mask has {mask.shape[0]} rows, but the batch has {shape.batch}")
         used = min(shape.keys, mask.shape[1])
         key_mask[:, :used], key_mask[:, used:] = mask.values[:, mask.shape[1] - used :] != 0, False
-    if key_mask.all() and (samples := _samples(shape, band, *packing)):
-        return PreparedMask(samples)
+    if key_mask.all() and (packed := samples(shape, band, *packing)):
+        return PreparedMask(packed)
     own_key = np.arange(used - shape.queries, used)
     start, stop = key_ranges.clip_to_band(0, shape.keys, own_key, band)
     return PreparedMask(key_ranges.of_rows(shape, start, stop, key_mask, own_key))
-
-
-def for_request(request: MaskRequest, band: Band, packing: Packing, layer: object) -> PreparedMask:
-    """For a mask function's request. transformers leaves packing out of it if the model has a cache, so it is added."""
-    copies = tuple(request.read(packing, layer))
-    if copies not in request.prepared:
-        request.prepared[copies] = _for_request(request, band, *copies)
-    return request.prepared[copies]
-
-
-def _for_request(request: MaskRequest, band: Band, *packing: HostCopy | None) -> PreparedMask:
-    shape, (of_queries, of_keys, _) = request.shape, packing
-    # Where each sample has earlier keys of its own, the mask function, which counts along the row, is wrong.
-    has_own_keys = of_queries != of_keys
-    samples = _samples(shape, band if has_own_keys else FULL, *packing) if request.key_mask().all() else None
-    if samples and has_own_keys:
-        return PreparedMask(samples)
-    if (ranges := request.ranges()) is None:
-        return PreparedMask(samples or key_ranges.of_rows(shape, 0, shape.keys), request.visible)
-    return PreparedMask(ranges.within(samples) if samples else ranges)

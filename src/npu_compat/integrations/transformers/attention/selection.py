@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,14 @@ import torch
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.attention import FLASH, FUSED
+from npu_compat.integrations.transformers.attention.model_call import RUNS_ITS_OWN
+
+# Other builds of flash-attn. A kernel from the hub may be followed by "@revision" or ":name".
+_OTHER_FLASH_NAMES = re.compile(
+    r"(paged\|)?(flash_attention_[34]|kernels-community/(vllm-|aiter-)?flash-attn\d?([@:].*)?)"
+)
+# What a model's own flash-attn class leaves out, on CUDA too, by model type.
+_FLASH_CLASS_LOSES = {"gpt_neo": "the window of its local layers"}
 
 
 def install(edits: Edits, model_class: type) -> None:
@@ -27,29 +36,49 @@ def _choosing(check: Callable[..., str]) -> Callable[..., str]:
         given = signature.bind(*args, **kwargs)
         given.apply_defaults()
         self, name, is_init_check, *rest = given.args
-        model = type(self).__name__
-        if name == FUSED and _packs_only_under_flash(self):
-            return FLASH
-        if name == FUSED and not _uses_the_registry(self):
-            if _takes_flash(self):
-                return FLASH
-            name = check(self, None, is_init_check, *rest, **given.kwargs)
+        _rename(self.config, _is_another_flash, FLASH)
+        vars(self).pop(RUNS_ITS_OWN, None)
+        name = _chosen(self, FLASH if _is_another_flash(name) else name)
+        if name is None and RUNS_ITS_OWN in vars(self):
+            name, model = check(self, None, is_init_check, *rest, **given.kwargs), type(self).__name__
             routes.fallback(
                 "unfused", f"{model} attention", f'{model} has attention code of its own, and runs "{name}".'
             )
+            vars(self)[RUNS_ITS_OWN] = True
             return name
-        if name == FLASH and not _takes_flash(self) and getattr(self, "_supports_attention_backend", False):
-            routes.fallback(
-                "changed",
-                f"{model} attention",
-                f'{model} needs more than "{FLASH}" can express, so it runs "{FUSED}", on the same fused operator.',
-            )
-            _rename(self.config)
-            name = FUSED
         # The later check only asks for a CUDA device, and transformers 4 raises for want of one.
         return check(self, name, is_init_check or name == FLASH, *rest, **given.kwargs)
 
     return choose
+
+
+def _is_another_flash(name: object) -> bool:
+    return isinstance(name, str) and _OTHER_FLASH_NAMES.fullmatch(name) is not None
+
+
+def _chosen(model: Any, name: str | None) -> str | None:
+    """None, with the model marked, if it cannot reach the engine."""
+    title, lost = type(model).__name__, _FLASH_CLASS_LOSES.get(model.config.model_type)
+    if name == FUSED and _packs_only_under_flash(model):
+        return FLASH
+    if name == FUSED and not _uses_the_registry(model):
+        if _takes_flash(model) and not lost:
+            return FLASH
+        vars(model)[RUNS_ITS_OWN] = True
+        return None
+    if name == FLASH and lost:
+        why = f'under "{FLASH}", {model.config.model_type} loses {lost}, as it does on CUDA. "{FUSED}" keeps it.'
+        routes.fallback("wrong", f"{model.config.model_type} attention", why)
+    is_refused = name == FLASH and not _takes_flash(model) and getattr(model, "_supports_attention_backend", False)
+    if is_refused or (name == FLASH and _withholds_its_window(model)):
+        routes.fallback(
+            "changed",
+            f"{title} attention",
+            f'{title} needs more than "{FLASH}" can express, so it runs "{FUSED}", on the same fused operator.',
+        )
+        _rename(model.config, lambda name: name == FLASH, FUSED)
+        return FUSED
+    return name
 
 
 def _takes_flash(model: Any) -> bool:
@@ -74,7 +103,18 @@ def _attention_classes(model: Any) -> tuple[dict[str, Any], list[Any]]:
 
 def _uses_the_registry(model: Any) -> bool:
     namespace, classes = _attention_classes(model)
-    return not classes or "ALL_ATTENTION_FUNCTIONS" in namespace
+    has_a_class_for_each_name = any(name.endswith("_ATTENTION_CLASSES") for name in namespace)
+    return not classes or ("ALL_ATTENTION_FUNCTIONS" in namespace and not has_a_class_for_each_name)
+
+
+def _withholds_its_window(model: Any) -> bool:
+    """Whether only the model's mask function knows of its window, which flash-attn's 2-D mask cannot hold."""
+    namespace, classes = _attention_classes(model)
+    if not getattr(model.config, "sliding_window", None) or "create_sliding_window_causal_mask" not in namespace:
+        return False
+    constants = [value for each in classes for value in inspect.unwrap(each.forward).__code__.co_consts]
+    names = {name for value in constants for name in (value if isinstance(value, tuple) else (value,))}
+    return "sliding_window" not in names and _uses_the_registry(model)
 
 
 def _packs_only_under_flash(model: Any) -> bool:
@@ -84,8 +124,8 @@ def _packs_only_under_flash(model: Any) -> bool:
     return any("cu_seqlens" in inspect.signature(c.forward).parameters for c in _attention_classes(model)[1])
 
 
-def _rename(config: Any) -> None:
+def _rename(config: Any, is_replaced: Callable[[Any], bool], name: str) -> None:
     for part in filter(None, (getattr(config, key, None) for key in config.sub_configs)):
-        if part._attn_implementation == FLASH:
-            part._attn_implementation_internal = FUSED
-        _rename(part)
+        if is_replaced(part._attn_implementation):
+            part._attn_implementation_internal = name
+        _rename(part, is_replaced, name)

@@ -1,0 +1,105 @@
+"""Packed samples in models that keep `position_ids` from their attention."""
+
+import pytest
+import torch
+import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from npu_compat.core import routes
+from npu_compat.emulator import counters
+from support import close
+from tiny_transformers import TEXT, both_names, causal_twins, positions, same_outputs_and_gradients, text, twins
+
+SMALL = {"vocab_size": 64, "n_embd": 32, "n_head": 2, "n_layer": 2, "initializer_range": 0.2, "eos_token_id": 2}
+SMALL |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+
+
+def bigcode(name):
+    return twins(transformers.GPTBigCodeForCausalLM, transformers.GPTBigCodeConfig(**SMALL), name)
+
+
+def apart(eager, lengths):
+    return torch.cat([eager(part)[0] for part in text().split(lengths, 1)], 1)
+
+
+def together(fused, lengths, **options):
+    return fused(text().to("cuda"), position_ids=positions(lengths).to("cuda"), **options)[0]
+
+
+def wrong():
+    return [entry["what"] for entry in routes.snapshot()["fallbacks"] if entry["kind"] == "wrong"]
+
+
+# transformers' own route to flash-attn cannot run GPT-2 in float32.
+@pytest.mark.parametrize(
+    ("family", "name"), [("GPTBigCode", "npu_fused"), ("GPTBigCode", "flash_attention_2"), ("GPT2", "npu_fused")]
+)
+def test_samples_stay_apart_with_the_default_cache(name, family):
+    config = getattr(transformers, f"{family}Config")(**SMALL)
+    eager, fused = twins(getattr(transformers, f"{family}Model"), config, name)
+    same_outputs_and_gradients(eager, fused, apart(eager, [7, 9]), together(fused, [7, 9]))
+    assert set(routes.ATTENTION) == {"npu_fusion_attention TND"} and not wrong()
+
+
+@both_names
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_each_batch_is_recomputed_with_its_own_samples(name, reentrant):
+    eager, fused = bigcode(name)
+    fused.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    expected = apart(eager, [7, 9]) + apart(eager, [12, 4]) * 2
+    same_outputs_and_gradients(eager, fused, expected, together(fused, [7, 9]) + together(fused, [12, 4]) * 2)
+
+
+def test_checkpointing_from_outside_is_right_or_refused():
+    for name in ("npu_fused", "flash_attention_2"):
+        eager, fused = bigcode(name)
+        fused.transformer.h = torch.nn.ModuleList(map(checkpoint_wrapper, fused.transformer.h))
+        outputs = apart(eager, [7, 9]), together(fused, [7, 9], use_cache=False)
+        if name == "npu_fused":  # The samples travel with the mask.
+            same_outputs_and_gradients(eager, fused, *outputs)
+        else:
+            with pytest.raises(RuntimeError, match="gradient_checkpointing_enable"):
+                outputs[1].sum().backward()
+
+
+@both_names
+def test_a_compiled_model_keeps_them_apart(name):
+    eager, fused = bigcode(name)
+    with torch.no_grad():
+        close(together(torch._dynamo.optimize("eager")(fused), [7, 9]), apart(eager, [7, 9]), 2e-4)
+
+
+@both_names
+def test_a_refilled_inference_tensor_is_read_once_in_each_pass(name):
+    eager, fused = causal_twins("Llama", name, num_hidden_layers=6)
+    with torch.inference_mode():
+        ids, places = text().to("cuda"), positions([7, 9]).to("cuda")
+        fused(ids, position_ids=places)
+        places.copy_(positions([12, 4]))
+        counters().reset()
+        logits = fused(ids, position_ids=places).logits
+        assert counters().calls["host_sync"] <= 2
+        close(logits, apart(eager, [12, 4]), 2e-4)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_chunks_are_counted_within_each_sample(use_cache):
+    layers = {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 32}
+    eager, fused = twins(transformers.Llama4ForCausalLM, transformers.Llama4TextConfig(**TEXT, **layers), "npu_fused")
+    close(together(fused, [7, 9], use_cache=use_cache), apart(eager, [7, 9]), 2e-4)
+
+
+def test_a_mask_of_the_callers_own_is_not_cut_by_positions():
+    eager, fused = bigcode("npu_fused")
+    mask = torch.full((1, 1, 16, 16), -torch.inf).triu(1)
+    expected = eager(text(), position_ids=positions([7, 9]), attention_mask=mask)[0]
+    close(together(fused, [7, 9], attention_mask=mask.to("cuda")), expected, 2e-4)
+
+
+def test_a_recurrent_model_says_that_it_mixes_samples():
+    config = transformers.MambaConfig(vocab_size=64, hidden_size=16, state_size=4, num_hidden_layers=1)
+    _, fused = twins(transformers.MambaForCausalLM, config, "npu_fused")
+    together(fused, [16])
+    assert not wrong()
+    with pytest.warns(routes.FallbackWarning, match="packed samples may affect each other in mamba"):
+        together(fused, [7, 9])
