@@ -9,14 +9,14 @@ import torch
 
 from . import attention_rules as rules
 from . import randomness
-from .attention_call import Call, require
+from .attention_call import CheckedCall, require
 from .attention_rules import Arguments
-from .counting import Launch, record_launch
+from .counting import CountedLaunch, record_launch
 from .memory import CPU
 
 
 def fusion_attention(a: Arguments) -> tuple[Any, ...]:
-    call, query = Call(a), a["query"]
+    call, query = CheckedCall(a), a["query"]
     seed, offset = a.get("seed", 0), a.get("offset", 0)
     if call.keep_prob < 1 and not seed and a.get("dropout_mask") is None:
         seed, offset = randomness.draw(a["device"])
@@ -45,7 +45,7 @@ def fusion_attention(a: Arguments) -> tuple[Any, ...]:
         top_part.copy_(top)
         total_part.copy_(total)
         pairs += int((~skipped).sum())
-    record_launch(Launch(call.layout, call.mode, pairs))
+    record_launch(CountedLaunch(call.layout, call.mode, pairs))
     return out, tops, totals, out.new_empty(0), seed, offset, sum(call.heads * sq * skv for sq, skv in call.lengths)
 
 
@@ -56,7 +56,7 @@ def fusion_attention_v3(a: Arguments) -> tuple[Any, ...]:
 
 def fusion_attention_grad(a: Arguments) -> tuple[Any, ...]:
     """Like the kernel, trusts the output and the statistics that it is handed."""
-    call = Call(a)
+    call = CheckedCall(a)
     require(
         all(a[name] is not None for name in ("softmax_max", "softmax_sum", "attention_in")),
         "forward results are missing",

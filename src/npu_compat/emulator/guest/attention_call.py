@@ -23,7 +23,7 @@ def require(holds: object, message: str) -> None:
         raise RuntimeError(f"npu_fusion_attention: {message}")
 
 
-class Call:
+class CheckedCall:
     """The checked arguments of one forward or backward call, taken a sequence at a time."""
 
     def __init__(self, a: Arguments) -> None:

@@ -11,7 +11,7 @@ _LAUNCHES_KEPT = 1024
 CANN = ctypes.CDLL("libascendcl.so")
 
 
-class Launch(NamedTuple):
+class CountedLaunch(NamedTuple):
     """One forward call of a fused attention operator."""
 
     layout: str
@@ -26,7 +26,7 @@ class Counters:
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
         """By operator name. "host_sync" counts the calls that make the host wait for a value from the card."""
-        self.launches: list[Launch] = []
+        self.launches: list[CountedLaunch] = []
         """The latest 1,024, oldest first."""
 
     def reset(self) -> None:
@@ -37,7 +37,7 @@ class Counters:
 COUNTERS = Counters()
 
 
-def record_launch(launch: Launch) -> None:
+def record_launch(launch: CountedLaunch) -> None:
     COUNTERS.launches.append(launch)
     del COUNTERS.launches[:-_LAUNCHES_KEPT]
 

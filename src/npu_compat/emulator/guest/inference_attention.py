@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import attention_rules as rules
 from .attention_rules import Arguments
-from .counting import Launch, record_launch
+from .counting import CountedLaunch, record_launch
 
 _NOT_EMULATED = ("quant", "rope", "shared_prefix", "padding_size", "pse_shift")
 
@@ -155,7 +155,7 @@ def fused_infer_attention_score(a: Arguments) -> tuple[Tensor, Tensor]:
         outs[b].copy_(rules.probabilities(scores, top, total) @ rules.per_query_head(v, heads))
         lses[b].copy_((top + total.log()).masked_fill(top == rules.LOWEST, torch.nan))
         pairs += int((~skipped).sum())
-    record_launch(Launch(a["input_layout"], a["sparse_mode"], pairs))
+    record_launch(CountedLaunch(a["input_layout"], a["sparse_mode"], pairs))
     if a["input_layout"] == "BNSD_BSND":
         out = out.transpose(1, 2)
     return out, (lse if a["softmax_lse_flag"] else lse.new_empty(0))

@@ -26,7 +26,7 @@ _FIRST_TO_ZERO_MASKED_ROWS = [2, 13]  # This torch_npu passes inner_precise=2, i
 _COMPRESSED_MASK_SIZE, _TOP_LEFT_CAUSAL_MODE = 2048, 2  # From npu_fusion_attention's manual.
 
 
-class Options(NamedTuple):
+class SdpaOptions(NamedTuple):
     dropout: float
     is_causal: bool
     scale: float
@@ -42,7 +42,7 @@ def attend(
     scale: float | None,
 ) -> Tensor:
     _check(q, k, v, mask, dropout)
-    options = Options(dropout, is_causal, max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    options = SdpaOptions(dropout, is_causal, max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     if sdpa_sharded.takes(q, k, v):
         return sdpa_sharded.attend(q, k, v, mask, *options)
     batch, heads, groups = _leading_sizes(q, k, v)
@@ -57,7 +57,7 @@ def attend(
     return out if out.shape == result_shape else out.reshape(result_shape)
 
 
-def _route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOptions) -> Tensor:
     """For BNSD inputs."""
     is_empty = not (q.numel() and k.numel() and v.numel())
     if is_empty or q.dtype == torch.float64 or options.dropout == 1 or sdpa.wants_math(q, k, v):
@@ -96,7 +96,7 @@ def _highest_of_each_row(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _under_booleans(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, options: Options, may_hide_rows: bool = True
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, options: SdpaOptions, may_hide_rows: bool = True
 ) -> Tensor:
     """Reshapes the call until torch_npu's own kernel is right. Nothing is read or kept, so it can be traced."""
     (batch, heads, queries, size), keys, value_size = q.shape, k.shape[2], v.shape[3]
@@ -118,7 +118,7 @@ def _under_booleans(
     return out if wide_value_size == value_size else out[..., :value_size].contiguous()
 
 
-def _native(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, options: Options) -> Tensor:
+def _native(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, options: SdpaOptions) -> Tensor:
     if type(q) is Tensor or hasattr(torch.ops.npu, "npu_fusion_attention_v3"):
         return sdpa.native(q, k, v, visible, options.dropout, options.is_causal, scale=options.scale, enable_gqa=True)
     # An older torch_npu builds its mask by calling CANN directly, which crashes on the fake tensors of a compiler.
@@ -138,7 +138,7 @@ def _native_zeroes_masked_rows() -> bool:
     return release_of(sys.modules["torch_npu"].__version__) >= _FIRST_TO_ZERO_MASKED_ROWS
 
 
-def _under_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, options: Options) -> Tensor:
+def _under_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, options: SdpaOptions) -> Tensor:
     (queries, size), keys = q.shape[2:], k.shape[2]
     if queries * keys > 2 * size * (queries + keys):
         return _on_engine(q, k, v, bias, options)
@@ -148,7 +148,7 @@ def _under_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, options: Options)
     return _math(q, k, v, bias, options)
 
 
-def _on_engine(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _on_engine(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOptions) -> Tensor:
     band, scoring = FULL, Scoring(options.scale, options.dropout)
     if options.is_causal:
         keys, band = top_left.of_batch(q.shape[2], k.shape[2])
@@ -158,7 +158,7 @@ def _on_engine(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Op
     return engine.attend_masked(q, k, v, mask, Pattern((), band), scoring)[0]
 
 
-def _math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOptions) -> Tensor:
     """torch's own formula, with the whole score matrix."""
     if options.is_causal:
         causal = _causal(q.shape[2], k.shape[2], q.device)

@@ -19,7 +19,7 @@ from npu_compat.core import routes
 from ._probabilities import attend_with_probabilities
 
 
-class Options(NamedTuple):
+class FlashOptions(NamedTuple):
     dropout_p: float
     softmax_scale: float | None
     causal: bool
@@ -86,7 +86,9 @@ def unpacked(name: str, tensor: Tensor, layout: str) -> tuple[Tensor, ...]:
     return tensor.unbind(-3)
 
 
-def _describe(q: Tensor, v: Tensor, lse_shape: Sequence[int], options: Options, with_details: bool) -> tuple[Any, bool]:
+def _describe(
+    q: Tensor, v: Tensor, lse_shape: Sequence[int], options: FlashOptions, with_details: bool
+) -> tuple[Any, bool]:
     """What the compiler must know of a call: its results' shapes, and whether it is random."""
     if with_details and options.dropout_p:
         raise NotImplementedError("return_attn_probs with dropout cannot be compiled as one graph")
@@ -94,20 +96,20 @@ def _describe(q: Tensor, v: Tensor, lse_shape: Sequence[int], options: Options, 
     return _returned(q.new_empty(*q.shape[:-1], v.shape[-1]), lse), bool(options.dropout_p)
 
 
-def _describe_batch(q: Tensor, k: Tensor, v: Tensor, options: Options, with_details: bool) -> tuple[Any, bool]:
+def _describe_batch(q: Tensor, k: Tensor, v: Tensor, options: FlashOptions, with_details: bool) -> tuple[Any, bool]:
     q, k, v = checks.inputs(q, k, v, "BSND", keep_half=True)
     return _describe(q, v, (q.shape[0], q.shape[2], q.shape[1]), options, with_details)
 
 
 def _describe_packed(
-    q: Tensor, k: Tensor, v: Tensor, _: Boundaries, options: Options, with_details: bool, block_table: Any = None
+    q: Tensor, k: Tensor, v: Tensor, _: Boundaries, options: FlashOptions, with_details: bool, block_table: Any = None
 ) -> tuple[Any, bool]:
     q, k, v = checks.inputs(q, k.flatten(0, -3), v.flatten(0, -3), "TND", keep_half=True)
     return _describe(q, v, (q.shape[1], q.shape[0]), options, with_details)
 
 
 @one_operator(_describe_batch)
-def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: Options, with_details: bool) -> Any:
+def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: FlashOptions, with_details: bool) -> Any:
     q, k, v = checks.inputs(q, k, v, "BSND", keep_half=True)
     band, scoring = options.band(), options.scoring(q, "BSND", len(q))
     options.announce_determinism(needs_gradient(q, k, v))
@@ -125,7 +127,7 @@ def attend_packed(
     k: Tensor,
     v: Tensor,
     boundaries: Boundaries,
-    options: Options,
+    options: FlashOptions,
     with_details: bool,
     block_table: Tensor | None = None,
 ) -> Any:

@@ -18,7 +18,7 @@ from npu_compat.attention.tracing import is_in_graph, traced_only_in_one_graph
 from npu_compat.kernels.precision import autocast_dtype, without_autocast
 
 from . import _kvcache_in_graph
-from ._attend import Options
+from ._attend import FlashOptions
 from .ops.triton.rotary import apply_rotary
 
 _on_card = capture.cache(CACHED_PATTERNS)(to_card)
@@ -57,7 +57,7 @@ def flash_attn_with_kvcache(
     with without_autocast(q):
         _check_tensors(q, k_cache, v_cache, k, v)
         batch, queries, added = *q.shape[:2], 0 if k is None else k.shape[1]
-        options = Options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+        options = FlashOptions(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
         if cache_seqlens is None and k is not None:
             raise ValueError("k and v need cache_seqlens, which says where they go")
         if block_table is not None and cache_batch_idx is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from npu_compat.attention import in_graph
 from npu_compat.attention.tracing import one_operator
 
-from ._attend import Options
+from ._attend import FlashOptions
 from .ops.triton.rotary import apply_rotary
 
 
@@ -23,7 +23,7 @@ def attend(
     cache_batch_idx: Tensor | None,
     cache_leftpad: Tensor | None,
     block_table: Tensor | None,
-    options: Options,
+    options: FlashOptions,
     with_lse: bool,
 ) -> Any:
     batch, page_size = len(q), caches[0].shape[1]
@@ -75,7 +75,7 @@ def _describe(q: Tensor, k_cache: Tensor, v_cache: Tensor, *others: Any) -> tupl
 
 @one_operator(_describe)
 def _attend_to_cache(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, first: Tensor, end: Tensor, options: Options, with_lse: bool
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, first: Tensor, end: Tensor, options: FlashOptions, with_lse: bool
 ) -> Any:
     (pages, page_size, heads, _), queries = k.shape, q.shape[1]
     # The unused part of a cache may hold NaN, which a weight of zero does not hide, so a used token is read instead.

@@ -15,13 +15,15 @@ from npu_compat.attention.passes import Passes
 from npu_compat.attention.pattern import Pattern, packed_samples, with_used_keys
 from npu_compat.attention.tracing import never_traced
 
-from ._attend import Boundaries, Options, attend_packed
+from ._attend import Boundaries, FlashOptions, attend_packed
 
 _Forward = tuple[Tensor, Tensor, Tensor, Tensor]  # The output, the log-sum-exp, no probabilities, the random state.
 
 
 @torch.no_grad()
-def _forward(inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: Options, with_softmax: bool) -> _Forward:
+def _forward(
+    inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: FlashOptions, with_softmax: bool
+) -> _Forward:
     if with_softmax and options.dropout_p:
         raise NotImplementedError("flash_attn's separate passes take no return_softmax on the NPU: use flash_attn_func")
     passes, (q, k, v) = _passes(inputs, layout, pattern, options)
@@ -30,7 +32,7 @@ def _forward(inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: O
 
 
 def _passes(
-    inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: Options
+    inputs: Sequence[Tensor], layout: str, pattern: Pattern, options: FlashOptions
 ) -> tuple[Passes, Sequence[Tensor]]:
     q, k, v = checks.inputs(inputs[0], inputs[1], inputs[2], layout, keep_half=True)
     samples = len(pattern.samples if layout == "TND" else q)
@@ -43,7 +45,7 @@ def _backward(
     into: Sequence[Tensor | None],
     layout: str,
     pattern: Pattern,
-    options: Options,
+    options: FlashOptions,
     rng_state: Tensor | None,
 ) -> Tensor:
     dout, *inputs, out, lse = given
@@ -71,7 +73,9 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> _Forward:
-    options = Options(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    options = FlashOptions(
+        dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
+    )
     return _forward((q, k, v), "BSND", Pattern(()), options, return_softmax)
 
 
@@ -98,7 +102,7 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Fills dq, dk and dv, and returns the sum of dout * out for each query."""
     window = (window_size_left, window_size_right)
-    options = Options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     return _backward((dout, q, k, v, out, softmax_lse), (dq, dk, dv), "BSND", Pattern(()), options, rng_state)
 
 
@@ -124,7 +128,9 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> _Forward:
-    options = Options(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
+    options = FlashOptions(
+        dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes
+    )
     boundaries = Boundaries(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     if block_table is not None:
         if dropout_p or leftpad_k is not None:
@@ -170,7 +176,7 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     window = (window_size_left, window_size_right)
-    options = Options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     boundaries = Boundaries(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     pattern = Pattern(packed_samples(*boundaries.read(), len(q), len(k), boundaries.names))
     return _backward((dout, q, k, v, out, softmax_lse), (dq, dk, dv), "TND", pattern, options, rng_state)

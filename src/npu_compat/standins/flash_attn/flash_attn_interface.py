@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npu_compat.standins.absent import absent_names
 
-from ._attend import Boundaries, Options, attend_batch, attend_packed, unpacked
+from ._attend import Boundaries, FlashOptions, attend_batch, attend_packed, unpacked
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
 
@@ -33,7 +33,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over [B, S, N, D] inputs. With `return_attn_probs`, gives (out, lse, probabilities)."""
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return attend_batch(q, k, v, options, return_attn_probs)
 
 
@@ -50,7 +50,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """As `flash_attn_func`, with kv of [B, S, 2, N, D]."""
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     k, v = unpacked("kv", kv, "BS2ND")
     return attend_batch(q, k, v, options, return_attn_probs)
 
@@ -67,7 +67,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """As `flash_attn_func`, with qkv of [B, S, 3, N, D]."""
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     q, k, v = unpacked("qkv", qkv, "BS3ND")
     return attend_batch(q, k, v, options, return_attn_probs)
 
@@ -91,7 +91,7 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention over packed [T, N, D] inputs. With `block_table`, k and v are [pages, page size, N, D]."""
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     boundaries = Boundaries(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return attend_packed(q, k, v, boundaries, options, return_attn_probs, block_table)
 
@@ -113,7 +113,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """As `flash_attn_varlen_func`, with kv of [T, 2, N, D]."""
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     boundaries = Boundaries(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     k, v = unpacked("kv", kv, "T2ND")
     return attend_packed(q, k, v, boundaries, options, return_attn_probs)
@@ -133,7 +133,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """As `flash_attn_varlen_func`, with qkv of [T, 3, N, D]."""
-    options = Options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     boundaries = Boundaries(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, ("cu_seqlens", "cu_seqlens"))
     q, k, v = unpacked("qkv", qkv, "T3ND")
     return attend_packed(q, k, v, boundaries, options, return_attn_probs)

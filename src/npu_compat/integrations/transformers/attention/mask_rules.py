@@ -34,12 +34,12 @@ class View(NamedTuple):
     sample_start: Array | None = None  # Where each query's sample begins, if the row is packed.
 
 
-class Node(NamedTuple):
+class MaskPart(NamedTuple):
     rule: Callable[..., Range]
     cells: dict[str, Any]
-    children: tuple[Node, ...]
+    children: tuple[MaskPart, ...]
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[MaskPart]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -120,14 +120,14 @@ def _prefix(view: View, is_prefix: Array) -> Range:
     return _block(view, (is_prefix != 0) - 1, np.zeros_like(view.query))
 
 
-def _all_of(view: View, *parts: Node) -> Range:
+def _all_of(view: View, *parts: MaskPart) -> Range:
     for part in reversed(parts):  # Packing comes last, and `_at_positions` needs its limits.
         start, stop = part.evaluate(view)
         view = view._replace(start=start, stop=np.maximum(start, stop))
     return view.start, view.stop
 
 
-def _any_of(view: View, *parts: Node) -> Range:
+def _any_of(view: View, *parts: MaskPart) -> Range:
     start = stop = view.start
     for other_start, other_stop in (part.evaluate(view) for part in parts):
         mine, theirs = stop > start, other_stop > other_start
@@ -142,7 +142,7 @@ def _any_of(view: View, *parts: Node) -> Range:
     return start, stop
 
 
-def _at_positions(view: View, inner: Node, position_ids: Array) -> Range:
+def _at_positions(view: View, inner: MaskPart, position_ids: Array) -> Range:
     """`inner`, asked about positions. Within a run of consecutive positions, that is a shift."""
     run = np.cumsum(np.diff(position_ids, prepend=position_ids[:, :1]) != 1, 1)
     run_start, run_stop = _block(view, run)
@@ -175,7 +175,7 @@ _RULES: dict[str, Callable[..., Range]] = {
 FLASH_RULES = frozenset({_all_of, _causal, everything, _window, _window_both_ways, same_sample, _at_positions})
 
 
-def parse(function: Any) -> Node | None:
+def parse(function: Any) -> MaskPart | None:
     """The tree of a mask function, or None if a part of it is unknown."""
     if not isinstance(function, FunctionType) or not function.__module__.startswith(("transformers.", "npu_compat.")):
         return None
@@ -190,7 +190,7 @@ def parse(function: Any) -> Node | None:
 _verified: dict[CodeType, Callable[..., Range] | None] = {}
 
 
-def _node(function: FunctionType, rule: Callable[..., Range]) -> Node | None:
+def _node(function: FunctionType, rule: Callable[..., Range]) -> MaskPart | None:
     values = (cell.cell_contents for cell in function.__closure__ or ())
     cells = dict(zip(function.__code__.co_freevars, values, strict=True))
     parts = cells.pop("mask_functions", None) or ([cells.pop("mask_function")] if "mask_function" in cells else [])
@@ -199,7 +199,7 @@ def _node(function: FunctionType, rule: Callable[..., Range]) -> Node | None:
         not cell.is_floating_point() if isinstance(cell, torch.Tensor) else isinstance(cell, int)
         for cell in cells.values()
     )
-    return Node(rule, cells, children) if whole_numbers and len(children) == len(parts) else None
+    return MaskPart(rule, cells, children) if whole_numbers and len(children) == len(parts) else None
 
 
 @functools.cache
