@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from npu_compat import cli
+from npu_compat.ascend import releases
 from support import REPOSITORY, run, torchrun
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
@@ -67,3 +68,24 @@ def test_every_variable_is_in_the_manual():
     used = {name for file in sources for name in re.findall(r'"(NPU_COMPAT(?:\w*[A-Z])?)"', file.read_text())}
     internal = {"NPU_COMPAT_EMULAT", "NPU_COMPAT_EMULATED_CACHE", "NPU_COMPAT_EMULATED_FOLDER"}
     assert used - internal == set(re.findall(r"`(NPU_COMPAT\w*)", (REPOSITORY / "docs" / "commands.md").read_text()))
+
+
+def test_the_table_of_versions_is_the_doctors():
+    rows = re.findall(r"^\| (CANN|\d[\w.]+) \|(.*)\|$", (REPOSITORY / "docs" / "setup.md").read_text(), re.MULTILINE)
+    torches = re.findall(r"torch (\S+)", rows[0][1])
+    for cann, cells in rows[1:]:
+        known = [releases.release_for(torch, cann) or "" for torch in torches]
+        assert [cell.strip() for cell in cells.split("|")] == [release * ("rc" not in release) for release in known]
+    assert len(rows) > 3
+
+
+def commands_of(page):
+    """The page's code blocks without their comments, then the commands and variables in its text."""
+    text = page.read_text()
+    blocks = [re.sub(r" +# .*", "", block) for block in re.findall(r"^```.*?^```$", text, re.DOTALL | re.MULTILINE)]
+    return blocks, set(re.findall(r"`((?:npu-compat |python -m |-W |--|[A-Z]+_[A-Z])[^`]*)`", text))
+
+
+@pytest.mark.parametrize("name", ["README", "docs/porting", "docs/diagnosis", "docs/distributed"])
+def test_a_chinese_page_has_the_english_ones_commands(name):
+    assert commands_of(REPOSITORY / f"{name}.zh-CN.md") == commands_of(REPOSITORY / f"{name}.md")

@@ -117,6 +117,16 @@ def test_what_a_job_saves_opens_in_plain_torch(tmp_path):
     python(source, cwd=tmp_path, env=laptop_environment())
 
 
+def test_torchscript_made_on_the_cpu_opens_in_plain_torch(tmp_path):
+    model = torch.nn.Linear(3, 1).cuda()
+    expected = model(VALUES.cuda()).item()
+    torch.jit.trace(model.cpu(), VALUES).save(tmp_path / "traced.pt")
+    torch.jit.script(model).save(tmp_path / "scripted.pt")
+    source = "import torch; print(*(torch.jit.load(f)(torch.arange(3.0)).item() for f in ('traced.pt', 'scripted.pt')))"
+    printed = python(source, cwd=tmp_path, env=laptop_environment()).stdout
+    assert list(map(float, printed.split())) == pytest.approx([expected] * 2)
+
+
 def test_files_that_name_the_npu_still_open():
     """The first release stored a device as "npu", and on older torch_npu each tensor as a call into that package."""
 

@@ -16,7 +16,7 @@ Kind = Literal["cpu", "unfused", "eager", "costly", "precision", "changed", "wro
 
 
 class FallbackWarning(UserWarning):
-    """The result is right, but was reached by another route than on CUDA."""
+    """A call took another route than on CUDA. The result is right, unless the message says that it may not be."""
 
 
 # By route name, such as "npu_fusion_attention TND". Attention adds one for each launch.
