@@ -38,15 +38,17 @@ def outcome(entry):
 
 def main():
     print(f"| Texts | Count | {' | '.join(OUTCOMES)} |\n{'|---' * 6}|")
-    misses = []
+    notes = []
     for file in sorted(FOLDER.glob("*.txt")):
         entries = list(read(file.name))
         settled = [entry for entry in entries if not entry.cause.startswith("?")]
         for title, group in ((file.stem, entries), (f"{file.stem}, where the text settles the cause", settled)):
             counts = Counter(map(outcome, group))
             print(f"| {title} | {len(group)} | {' | '.join(str(counts[name]) for name in OUTCOMES)} |")
-        misses += [f"{outcome(entry)}: {entry.thread}: {entry.cause}" for entry in entries if outcome(entry) != "right"]
-    print("", *misses, sep="\n")
+        notes += [f"{outcome(entry)}: {entry.thread}: {entry.cause}" for entry in entries if outcome(entry) != "right"]
+        right = [find_in_text(entry.text)[0].error for entry in entries if outcome(entry) == "right"]
+        notes.append(f"{file.stem}: {sum(error.kind != 'cause' for error in right)} right findings name no cause")
+    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -99,6 +99,19 @@ MESSAGES = {
     "connect-timeout": "EI0006: Getting socket times out.",
     "ranks-disagree": "EI0005: The arguments for collective communication are inconsistent between ranks",
     "collective-timeout": "EI0002: The wait execution of the Notify register times out.",
+    "operator-compilation": "E40021: Failed to compile Op [Conv2D1].\nbuild op model failed, result = 500002",
+    "device-file": 'docker: error while adding custom device "/dev/davinci8": no such file or directory.',
+    "old-driver": "Package_Error_Incorrect_Driver_Version(EE1015): rtFoo failed.\nerror code is 207000",
+    "host-memory": "rtMallocHost execute failed, reason=[driver error:out of memory]\nruntime result = 207001",
+    "operator-signature": "RuntimeError: npu::npu_swiglu() expected at most 2 argument(s) but received 3",
+    "library-mismatch": "ImportError: /opt/sgl_kernel_npu/lib/libkernels.so: undefined symbol: launch_add",
+    "build-failed": "  ERROR: Failed building wheel for vllm_ascend",
+    "unsupported-on-ascend": "ValueError: awq quantization is currently not supported in npu.",
+    "torch-npu-argument": "[ERROR] 2026-01-05-10:00:00 (PID:1, Device:0, RankID:-1) ERR01001 OPS invalid parameter",
+    "cann-message": "NPU function error: aclrtFoo, error code is 507000\nEE9999: Inner Error!\nEE9999: A lost task",
+    "start-failed": "NPU function error: aclInit, error code is 500000",
+    "graph-compiler": "[ERROR] 2026-01-05-10:00:00 (PID:1, Device:0, RankID:-1) ERR03005 GRAPH internal error",
+    "torch-npu-failed": "[ERROR] 2026-01-05-10:00:00 (PID:1, Device:0, RankID:-1) ERR00008 PTA resource not found",
 }
 ACCURACY = runpy.run_path(str(REPOSITORY / "benchmarks" / "explain_accuracy.py"))
 REAL_TEXTS = list(ACCURACY["read"]("development.txt"))
@@ -153,10 +166,26 @@ def test_each_known_error_has_a_text_and_names_only_errors_that_exist():
         (MESSAGES["operator-argument"], ": Dim 4 is out of range."),
         ('{"detail":"AclNN_Parameter_Error(EZ1001): 形状 bad shape.\\n TraceBack"}', "bad shape."),
         ("(E89999):  In TND, T(8) is wrong[FUNC:Check][FILE:a_tiling.cpp]", ": In TND, T(8) is wrong."),
+        ("E50029: [PID: 7] 2025-01-01-00:00:00.000.000 The stride should be [1]", ": The stride should be [1]."),
+        (
+            "E19999: Inner Error!\\nE19999: [PID: 7] 2025-01-01-00:00:00.000.000 [Init]no graph[FUNC:A]",
+            ": [Init]no graph.",
+        ),
     ],
 )
 def test_canns_own_reason_is_quoted(text, reason):
     assert find_in_text(text)[0].cause.endswith(reason)
+
+
+def test_an_hccl_result_code_is_put_in_words():
+    (finding,) = find_in_text("HCCL function error: HcclGetRootInfo(&id), error code is 19")
+    assert "(HcclGetRootInfo, a network error)" in finding.cause
+
+
+@pytest.mark.parametrize(("gap", "names"), [(1, ["fork"]), (100, ["fork", "start-failed"])])
+def test_a_vague_finding_gives_way_only_to_a_better_one_nearby(gap, names):
+    findings = find_in_text(MESSAGES["start-failed"] + "\n" * gap + MESSAGES["fork"])
+    assert [finding.error.name for finding in findings] == names
 
 
 def test_causes_come_first_and_repeats_are_folded():
@@ -253,6 +282,13 @@ def test_an_ordinary_log_gives_no_finding(explain):
         "aclnnAdd or aclnnAddGetWorkspaceSize not in libopapi.so, or libopapi.so not found. Will call acl_op::add",
         "DrvMngGetConsoleLogLevel failed. (ret=4)",
         "Timed out waiting for the simulator; ssh: Connection closed by peer; setup failed!",
+        "ModuleNotFoundError: No module named 'scanner'; ImportError: cannot import name 'a' from 'input_utils'",
+        "ImportError: libGL.so.1: cannot open shared object file; /opt/input/a.so: undefined symbol: foo",
+        "ValueError: this input is not supported; fatal error: oracle.h: No such file; Failed to build numpy",
+        "E12345: line too long; order E50001: shipped; colour #EE1234; cudaMemcpy failed; 3 OPS per GRAPH node",
+        "WARNING [camem.py:69] Failed to import vllm_ascend_C:No module named 'vllm_ascend.vllm_ascend_C'",
+        "[W105 NPUStream.cpp:1] Warning: NPU warning, aclrtSetDevice failed",
+        "docker run --device /dev/davinci0; frame #3: c10_npu::SetDevice(int) + 0x54",
     ]
     status, printed = explain("\n".join(lines).encode())
     assert (status, printed.out) == (0, "No known Ascend error was found.\n")

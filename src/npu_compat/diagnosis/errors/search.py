@@ -11,6 +11,8 @@ from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
 from npu_compat.diagnosis.errors.known.entry import KnownError
 
 _REACH = 2000  # How much of a line is read on either side of a fragment.
+_NEAR = 30  # Findings this many lines apart, or fewer, are taken to be about one failure.
+_TOO_VAGUE = 4  # Under a traceback, such a finding would only repeat the error.
 _MOST_DETAILS = 5
 _MOST_RANKS = 4096
 _KIND_ORDER = ("cause", "symptom", "warning")
@@ -22,15 +24,18 @@ _LINE_END = re.compile(rb"[\r\n]")
 _RANK = re.compile(rb"\[(?:[Rr]ank|default) ?(\d{1,6})\]|RankID:(\d{1,6})\b|^ *(\d{1,6}): |^\[\d+,(\d{1,6})\]<std")
 # A bare number is as likely a step, a pid or the end of a loss, so the words before it must call it a code.
 _CODE = re.compile(
-    rb"(?:code(?: is)?|Code|ret(?<!\wret)(?:[Vv]al)?|runtime result|"
-    rb"error|Error|ERROR|errno|error no is|failed(?: with)?|status)"
+    rb"(?:code(?: is)?|Code|ret(?<!\wret)(?:[Vv]al)?|runtime result|, result|"
+    rb"error|Error|ERROR|errno|error no is|failed(?: with)?|status|Status)"
     rb"[ :=\[(]{1,4}(\d{6})(?!\w|\.\d)"
 )
+_MESSAGE_CODE = re.compile(rb"E(?<![A-Za-mo-z\d]E)[A-Z\d]\d{4}(?!\w)")  # The letter n may end an escaped line break.
 _DIGITS_ALIKE = bytes.maketrans(b"123456789\r", b"000000000\n")
 
 _BY_CODE = {b"%d" % code: error for error in KNOWN_ERRORS for code in error.codes}
+_FAMILIES = [(family.encode(), error) for error in KNOWN_ERRORS for family in error.families]
 _FRAGMENTS = [(fragment.encode(), error) for error in KNOWN_ERRORS for fragment in error.fragments]
-_LONGEST_WORDS = [max(fragment.translate(_DIGITS_ALIKE).split(), key=len) for fragment, _ in _FRAGMENTS]
+_SHAPES = {fragment: fragment.translate(_DIGITS_ALIKE) for fragment, _ in _FRAGMENTS}
+_LONGEST_WORDS = {shape: max(shape.split(), key=len) for shape in _SHAPES.values()}
 
 
 @dataclass
@@ -54,6 +59,7 @@ class Finding:
         return self._filled(self.error.remedy)
 
     def add_detail(self, detail: str) -> None:
+        detail = self.error.meanings.get(detail, detail)
         if detail.isdigit():  # A number is a required buffer size, of which only the largest matters.
             self.details = {max([*self.details, detail], key=int): None}
         elif len(self.details) < _MOST_DETAILS:
@@ -87,17 +93,16 @@ def _plain(text: bytes) -> bytes:
 
 
 def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]:
-    """The piece without colour, and where each error shows in it, by a fragment (True) or by a code."""
+    """The piece without colour, and where each error shows in it, by its text (True) or by a number."""
     # Most lines of a log differ only in their digits. Searching its few distinct words first rules out most fragments.
     shapes = _plain(b"\n".join(set(piece.translate(_DIGITS_ALIKE).split(b"\n"))))
     words = b" ".join(set(shapes.split()))
-    candidates = [
-        (fragment, error)
-        for (fragment, error), word in zip(_FRAGMENTS, _LONGEST_WORDS, strict=True)
-        if word in words and fragment.translate(_DIGITS_ALIKE) in shapes
-    ]
+    words_seen = {word for word in set(_LONGEST_WORDS.values()) if word in words}
+    shapes_seen = {shape for shape, word in _LONGEST_WORDS.items() if word in words_seen and shape in shapes}
+    candidates = [(fragment, error) for fragment, error in _FRAGMENTS if _SHAPES[fragment] in shapes_seen]
     has_code = b"000000" in shapes and _CODE.search(shapes)
-    if not candidates and not has_code:
+    has_message_code = _MESSAGE_CODE.search(words)
+    if not (candidates or has_code or has_message_code):
         return piece, []
     piece = _plain(piece)
     found = []
@@ -111,6 +116,9 @@ def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]
             at = piece.find(fragment, at + len(fragment))
     if has_code:
         found += [(code.start(1), _BY_CODE[code[1]], False) for code in _CODE.finditer(piece) if code[1] in _BY_CODE]
+    if has_message_code:
+        for code in _MESSAGE_CODE.finditer(piece):
+            found += [(code.start(), error, True) for family, error in _FAMILIES if code[0].startswith(family)]
     return piece, sorted(found, key=lambda sighting: sighting[0])
 
 
@@ -130,6 +138,15 @@ def _fits(error: KnownError, line: bytes) -> bool:
     if error.only_if and not re.search(error.only_if.encode(), line):
         return False
     return not (error.unless and re.search(error.unless.encode(), line))
+
+
+def _rank(finding: Finding) -> tuple[int, int]:
+    return _KIND_ORDER.index(finding.error.kind), finding.error.vagueness
+
+
+def _says_more(one: Finding, other: Finding) -> bool:
+    is_near = abs(one.line - other.line) <= _NEAR
+    return is_near and one.error.vagueness < other.error.vagueness and _rank(one) < _rank(other)
 
 
 class _Search:
@@ -185,11 +202,11 @@ class _Search:
         kept = [finding for finding in found if finding.error.only_with in ("", *self._found)]
         replaced = {name for finding in kept for name in (finding.error.only_with, *finding.error.replaces.split())}
         kept = [finding for finding in kept if finding.error.name not in replaced]
-        return sorted(kept, key=lambda finding: _KIND_ORDER.index(finding.error.kind))
+        return sorted((finding for finding in kept if not any(_says_more(one, finding) for one in kept)), key=_rank)
 
 
 def find_in_blocks(blocks: Iterable[bytes]) -> list[Finding]:
-    """Causes in the order of their first appearance, then symptoms, then warnings."""
+    """Causes in the order of their first appearance, then symptoms, then warnings. Vague ones end each kind."""
     search = _Search()
     for piece, is_cut in _whole_lines(blocks):
         search.read(piece, is_cut)
@@ -202,6 +219,6 @@ def find_in_text(text: str) -> list[Finding]:
 
 def likely_causes(text: str) -> list[Finding]:
     """The few findings that say why something failed: its causes, or else its first symptom."""
-    findings = find_in_text(text)
+    findings = [finding for finding in find_in_text(text) if finding.error.vagueness < _TOO_VAGUE]
     causes = [finding for finding in findings if finding.error.kind == "cause"]
     return causes[:3] or [finding for finding in findings if finding.error.kind == "symptom"][:1]

@@ -4,7 +4,24 @@ from npu_compat.diagnosis.errors.known.entry import DEVICE_LOG, DOCTOR, KnownErr
 
 # Not the size in use (HCCL_BUFFSIZE=200MB), and not a term of the formula (+ 204MB).
 _NEEDED_SIZE = r"(?:NEEDED_HCCL_BUFFSIZE\w* ?= ?|(?<!SIZE)(?<!SIZE )(?<!_EP)(?<!_EP )= ?|than |least |needs? )(\d+) ?MB"
-
+# The values of HcclResult, from hccl_types.h.
+_HCCL_RESULTS = {
+    str(code): meaning
+    for meaning, codes in {
+        "a bad argument": (1, 2),
+        "out of memory": (3, 24),
+        "an internal error": (4,),
+        "not supported": (5,),
+        "a resource was not found": (6,),
+        "a resource, such as a port, is taken": (7,),
+        "a system call failed": (8, 10),
+        "a time-out": (9,),
+        "a network error": (11, 12, 13, 14, 19),
+        "the runtime or the driver failed": (15, 16),
+        "another rank failed": (21,),
+    }.items()
+    for code in codes
+}
 
 ERRORS = (
     KnownError(
@@ -32,9 +49,9 @@ ERRORS = (
     KnownError("gather", "HCCL has no gather.", "Use all_gather.", ("ProcessGroupHCCL does not support gather",)),
     KnownError(
         "no-hccl-backend",
-        "The process group has no backend for NPU tensors. It may be a gloo group.",
+        "The process group has no backend for NPU tensors. The code may have asked for gloo or NCCL.",
         'Create it with "hccl" (or "nccl" under npu_compat), or move the tensors to the CPU.',
-        ("No backend type associated with device type npu", "unsupported device type npu"),
+        ("No backend type associated with device type npu", "unsupported device type npu", "Your assigned backend"),
     ),
     KnownError(
         "no-cpu-backend",
@@ -105,7 +122,10 @@ ERRORS = (
         "hccl-variable",
         "An HCCL environment variable has a bad value.",
         "Correct the variable that the message names. `npu-compat doctor` checks the usual ones.",
-        ("EI0001",),
+        (
+            "EI0001",
+            "EI0016",
+        ),
         replaces="hccl-failed",
     ),
     KnownError(
@@ -114,7 +134,7 @@ ERRORS = (
         "The cards may lack network addresses, or the machines' lists may not agree.",
         "Check each card's address with `hccn_tool -i <card> -ip -g`. In a container, mount /etc/hccn.conf. "
         "Check RANK_TABLE_FILE if it is set.",
-        ("EI0004", "EI0014"),
+        ("EI0004", "EI0014", "EI0017", "EJ0004"),
         replaces="hccl-failed",
     ),
     KnownError(
@@ -126,10 +146,19 @@ ERRORS = (
         replaces="hccl-failed",
     ),
     KnownError(
+        "card-link",
+        "HCCL could not link two cards. A rank may have died, or the network or the cards' memory may be at fault.",
+        "Read the other ranks' logs, then check `hccn_tool -i <card> -net_health -g` and the free memory.",
+        ("Transport init error",),
+        kind="symptom",
+        vagueness=1,
+        replaces="hccl-failed",
+    ),
+    KnownError(
         "ranks-disagree",
-        "The ranks passed different arguments to one collective.",
-        "Make the count, the dtype, the operation and the HCCL variables equal on all ranks.",
-        ("EI0005", "inconsistent between ranks"),
+        "The ranks passed different arguments to one collective, or run different versions of HCCL.",
+        "Make the count, the dtype, the operation, the HCCL variables and CANN equal on all ranks.",
+        ("EI0005", "inconsistent between ranks", "EI0008"),
         replaces="hccl-failed",
     ),
     KnownError(
@@ -159,8 +188,12 @@ ERRORS = (
             "Watchdog caught collective operation timeout",
             "reason=[fftsplus timeout]",
             "reason=[task timeout]",
+            "reason=fftsplus timeout",
+            "reason=task timeout",
+            "task timeout occurred",
+            "ERR02011 DIST",
         ),
-        (507048, 507046, 507047, 107019, 107020),
+        (507048, 507046, 507047, 107019, 107020, 207020),
         kind="symptom",
         replaces="hccl-failed",
     ),
@@ -176,9 +209,12 @@ ERRORS = (
             "DistNetworkError",
             "Timed out waiting",
             "client socket has timed out",
+            "Connection reset by peer",
+            "Socket Timeout",
+            "failed to recv, got 0 bytes",
         ),
         (507057,),
-        only_if=r"gloo|REMOTE|EI0012|Dist\w+Error: |client socket",
+        only_if=r"gloo|REMOTE|EI0012|Dist\w+Error: |client socket|Error: Socket Timeout|failed to recv",
         kind="symptom",
     ),
     KnownError(
@@ -199,19 +235,55 @@ ERRORS = (
     ),
     KnownError(
         "rank-crashed",
-        "A process crashed in native code (SIGSEGV). torch, torch_npu, CANN or an extension may not match the others.",
+        "A process crashed in native code. torch, torch_npu, CANN or an extension may not match the others.",
         f"Run again with PYTHONFAULTHANDLER=1 and ASCEND_LAUNCH_BLOCKING=1 to see where. {DOCTOR}",
-        ("Signal 11 (SIGSEGV)", "(exitcode: -11)", "return code = -11", "Segmentation fault"),
+        (
+            "Signal 11 (SIGSEGV)",
+            "(exitcode: -11)",
+            "return code = -11",
+            "Segmentation fault",
+            "Signal 6 (SIGABRT)",
+            "(exitcode: -6)",
+            "terminated with signal SIGSEGV",
+            "double free or corruption",
+        ),
         kind="symptom",
+        vagueness=2,
+    ),
+    KnownError(
+        "worker-died",
+        "A worker process of vLLM or Ray failed, died or stopped answering. This line does not say why.",
+        'Find that worker\'s own error, higher in the log. If it has none, look for "Out of memory" in dmesg.',
+        (
+            "died unexpectedly",
+            "Worker unexpectedly exits",
+            "ActorDiedError",
+            "EngineDeadError",
+            "Engine core initialization failed",
+            "WorkerProc initialization failed",
+            "TimeoutError: RPC call to",
+        ),
+        only_if="[Ww]orker|[Aa]ctor|Engine|RPC",
+        kind="symptom",
+        vagueness=5,
     ),
     KnownError(
         "hccl-failed",
         "An HCCL call failed ({}). The ranks' cards, network interfaces or versions may not fit together.",
         "Check that each rank has its own card, and that HCCL_SOCKET_IFNAME names the interface that joins "
         f"the machines. {DEVICE_LOG}",
-        ("HCCL function error", "ERR02200", "HcclCommInitRootInfo fail"),
+        (
+            "HCCL function error",
+            "ERR02200",
+            "HcclCommInitRootInfo fail",
+            "HCCL error in: ",
+            "[ERROR] HCCL(",
+            "function error: Hccl",
+        ),
         kind="symptom",
-        detail=r"error: (?:\w+::)*([hH]ccl\w+)",
+        vagueness=2,
+        detail=r"error(?:: (?:\w+::)*| code is )([hH]ccl\w+|(?:[1-9]|1[0-69]|2[14])\b)",
+        meanings=_HCCL_RESULTS,
         no_detail="named in the log",
     ),
 )

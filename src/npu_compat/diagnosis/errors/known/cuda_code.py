@@ -3,6 +3,7 @@
 from npu_compat.diagnosis.errors.known.entry import ATTRIBUTE, HARMLESS, NOT_FOUND, KnownError
 
 _OPERATOR = r"Could not run '([\w:.]+)'"
+_OPTIONAL_TRITON = "Failed to import Triton kernels"
 _CUDA_LIBRARY = (
     r"\b(lib(?:cu(?:da|blas|dnn|fft|sparse|pti)|nccl|nvrtc|nvidia|npp|(?:torch|c10)_cuda)[\w.-]{0,40}): cannot open"
 )
@@ -23,6 +24,7 @@ ERRORS = (
         "Use the library's plain PyTorch path, or register an NPU kernel. If it is a CUDA extension, "
         "NPU_COMPAT_NATIVE=<package> tells that package that the card is not CUDA.",
         ("with arguments from the 'CPU' backend",),
+        unless="Could not run '(npu|atb)::",
         replaces="cpu-fallback",
         detail=_OPERATOR,
         no_detail="The operator",
@@ -46,6 +48,8 @@ ERRORS = (
             "module 'torch._C' has no attribute '_cuda_",
             "Distributed package doesn't have NCCL built in",
             "Found no NVIDIA driver on your system",
+            "Expected a cuda device, but got: npu",
+            "Cannot get CUDA generator without ATen_cuda",
             "not linked with support for cuda devices",
             "Attempting to deserialize object on a CUDA device",
         ),
@@ -61,6 +65,16 @@ ERRORS = (
         unless=HARMLESS,
         detail=_CUDA_LIBRARY,
         no_detail="a CUDA library",
+    ),
+    KnownError(
+        "media-library",
+        "A compiled library of {} does not load. It may be a CUDA build, or may not match this torch or FFmpeg.",
+        "Uninstall the package, then install the project with `npu-compat install`, which chooses what fits.",
+        ("Could not load this library: ", "Could not load libtorchcodec"),
+        only_if="torch(codec|audio|vision)",
+        unless=HARMLESS,
+        vagueness=1,
+        detail="(torch(?:codec|audio|vision))",
     ),
     KnownError(
         "cuda-compiler",
@@ -102,7 +116,14 @@ ERRORS = (
         "`pip uninstall triton triton-ascend`, then install the triton-ascend that the project names.",
         ("module 'triton", "No module named 'triton", "' from 'triton", "2 active drivers"),
         only_if="has no attribute|cannot import name|No module named 'triton['.]|active drivers",
-        unless=HARMLESS,
+        unless=f"{HARMLESS}|{_OPTIONAL_TRITON}",
+    ),
+    KnownError(
+        "optional-triton",
+        "vLLM could not import its Triton kernels for NVIDIA cards. It logs that as an error, and goes on.",
+        "Ignore this line. If the job failed, its error is further down.",
+        (_OPTIONAL_TRITON,),
+        kind="warning",
     ),
     KnownError(
         "triton-buffer",
@@ -116,7 +137,13 @@ ERRORS = (
         "triton-ascend could not compile a kernel. "
         "The kernel may be written for CUDA, or triton-ascend may not match CANN.",
         "Install the triton-ascend that goes with this CANN, or use the plain PyTorch path.",
-        ("MLIRCompilationError", "bishengir-compile", "Failed to run BiShengHIR pipeline"),
+        (
+            "MLIRCompilationError",
+            "bishengir-compile",
+            "Failed to run BiShengHIR pipeline",
+            "triton.compiler.errors.",
+            "] encounters error:",
+        ),
         only_if="Error|error|Failed",
         kind="symptom",
     ),
@@ -131,8 +158,13 @@ ERRORS = (
         "One operator got tensors on different devices ({}).",
         "Move them to one device. A tensor made without device= is on the CPU, and device_map spreads a "
         "model over the cards.",
-        ("Expected all tensors to be on the same device",),
-        only_if=r"npu|NPU",
+        (
+            "Expected all tensors to be on the same device",
+            "Expected NPU tensor",
+            "Could not run 'npu::",
+            "Could not run 'atb::",
+        ),
+        only_if=r"(same device|Expected).*(npu|NPU)|'CPU' backend",
         detail=r"two devices, (\w+(?::\d+)? and \w+(?::\d+)?)",
         no_detail="a card and the CPU, or two cards",
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 # A symptom follows from a cause elsewhere, often on another rank. A warning stops nothing.
@@ -15,12 +16,15 @@ class KnownError(NamedTuple):
     fragments: tuple[str, ...] = ()  # Literal text; any one is enough.
     codes: tuple[int, ...] = ()  # From CANN's rt_error_codes.h. They count only where the line calls them a code.
     kind: Kind = "cause"
+    families: tuple[str, ...] = ()  # The first two characters of CANN's message codes, such as EZ for EZ1001.
+    vagueness: int = 0  # A finding is dropped if a less vague one stands near it in the log.
     only_if: str = ""  # A pattern that a fragment's line must also match.
     unless: str = ""  # A pattern that a fragment's line must not match.
     only_with: str = ""  # A symptom that must be in the log too, and that this error then replaces.
     replaces: str = ""  # Vaguer errors that this one makes needless, separated by spaces.
     detail: str = ""  # A pattern whose group picks a name, a size or CANN's own reason out of the line.
     no_detail: str = ""  # What is said where the line has none.
+    meanings: Mapping[str, str] = {}  # Words for the details that are bare result codes.
 
 
 DOCTOR = "`npu-compat doctor` shows what is installed."
@@ -30,3 +34,6 @@ DEVICE_LOG = "CANN's own log, under ~/ascend/log, has the details."
 HARMLESS = r"\b(WARN|WARNING|INFO)\b|Warning: |\bwarn\("
 ATTRIBUTE = r"has no attribute '(\w+)'"
 NOT_FOUND = ": cannot open shared object file"
+# CANN puts a process id and a time before its reason.
+STAMP = r"(?:\[PID: ?\d+\] *)?(?:\d{4}-[\d:.-]+ +)?"
+REASON = r"(?!Inner Error)((?:[^\s\d\[]|\[(?!PID))(?:(?!\\n|\[FUNC)[^\r\n]){3,300}?)[. ]*(?=\\n|\[FUNC|$)"

@@ -1,12 +1,11 @@
 """Errors from an operator that refuses its input, or has no kernel for it."""
 
-from npu_compat.diagnosis.errors.known.entry import BLOCKING, DEVICE_LOG, HARMLESS, KnownError
+from npu_compat.diagnosis.errors.known.entry import BLOCKING, DEVICE_LOG, HARMLESS, REASON, STAMP, KnownError
 
 _VAGUER = "operator-argument operator-tiling operator-refused operator-not-started operator-internal"
+# In these families, a code is about an argument unless it ends in 9999, which marks an internal error.
+_ARGUMENT_CODE = r"(?:EZ1001|EZ00\d\d|E[5-8](?!9999)\d{4})"
 _CALLED = r"call (aclnn\w+) failed"
-# CANN puts a process id and a time before its reason.
-_STAMP = r"(?:\[PID: ?\d+\] *)?(?:\d{4}-[\d:.-]+ +)?"
-_REASON = r"([^\s\d\[](?:(?!\\n|\[FUNC)[^\r\n]){3,300}?)[. ]*(?=\\n|\[FUNC|$)"
 
 ERRORS = (
     KnownError(
@@ -16,13 +15,17 @@ ERRORS = (
         "The lines that follow it say which.",
         codes=(561103,),
         kind="symptom",
+        vagueness=2,
     ),
     KnownError(
         "operator-internal",
         "An operator ({}) failed inside CANN.",
         f"The lines that follow it say why. {DEVICE_LOG}",
-        ("failed, detail:EZ9999",),
-        (561000, 361001),
+        ("failed, detail:EZ9999", "call aclnn", "OPS function error", "ERR01100", "ERR01005"),
+        (561000, 561001, 361001, 561101, 561102, *range(561104, 561107), *range(561114, 561120)),
+        only_if=r"call (aclnn\w+ )?failed|OPS ",
+        unless=HARMLESS,
+        vagueness=3,
         kind="symptom",
         detail=_CALLED,
         no_detail="named in the log",
@@ -34,26 +37,29 @@ ERRORS = (
         (),
         (161001, 161002),
         kind="symptom",
+        vagueness=2,
     ),
     KnownError(
         "operator-argument",
         "An operator refused one of its arguments: {}.",
         f"Change that input, or do this step on the CPU. {BLOCKING}",
         ("EZ1001",),
+        families=("EZ", "E5", "E6", "E7", "E8"),
+        only_if=rf"EZ1001|{_ARGUMENT_CODE}(\): |: (\[PID|20|In op|The op))",
         replaces="operator-refused operator-not-started",
-        detail=rf"EZ1001\)?:? *{_STAMP}{_REASON}",
+        detail=rf"{_ARGUMENT_CODE}\)?:? *{STAMP}{REASON}",
         no_detail="a dtype or a shape",
     ),
     KnownError(
         "operator-tiling",
         "An operator does not support these shapes or settings: {}.",
         "Compare them with the operator's limits in CANN's manual. A newer CANN may accept more.",
-        ("_tiling.cpp]", "do tiling failed", "Tiling failed", "tiling failed"),
+        ("_tiling.cpp]", "_tiling.cc]", "_tiling_check.cpp]", "do tiling failed", "Tiling failed", "tiling failed"),
         (561002,),
         only_if=r"FUNC:|do tiling|Tiling failed",
         unless=HARMLESS,
         replaces="operator-internal operator-not-started",
-        detail=rf"E[Z\d]9999\)?: +{_STAMP}(?!Inner Error){_REASON}",
+        detail=rf"E[Z\d]9999\)?: +{STAMP}{REASON}",
         no_detail="it could not divide the work among the cores",
     ),
     KnownError(
@@ -127,6 +133,23 @@ ERRORS = (
         no_detail="this dtype",
     ),
     KnownError(
+        "mixed-dtypes",
+        "An operator got a dtype that it does not take, or inputs whose dtypes differ.",
+        "Cast its inputs to one dtype. The weights may have been loaded in another dtype than the input has.",
+        ("ERR01002 OPS", "Input type (npu", "weight type (npu"),
+        vagueness=1,
+    ),
+    KnownError(
+        "operator-compilation",
+        "CANN could not compile an operator. Its compiler may not support this dtype or shape.",
+        "Install the kernel (ops) package, and call torch.npu.set_compile_mode(jit_compile=False). "
+        "Delete the kernel_meta folder.",
+        ("E20001", "E22001", "E40021", "Failed to compile Op", "Pre-compile op"),
+        only_if="[Ff]ail|not found",
+        replaces="graph-engine",
+        vagueness=1,
+    ),
+    KnownError(
         "no-kernel-binary",
         "CANN has no kernel of {} for this chip, or for these dtypes and formats.",
         "Check the inputs' dtypes. Install the newest kernel (ops) package for this chip; a project's custom "
@@ -137,18 +160,21 @@ ERRORS = (
             "does not support opType",
             "is not found in this op store",
             "No supported Ops kernel and engine are found",
+            "EZ3002",
+            "EZ0501",
         ),
+        (561003,),
         replaces=f"{_VAGUER} graph-engine",
         detail=r"(?:bin of op |binary for op |opType \[|op type |are found for \[)(\w+)",
         no_detail="an operator",
     ),
     KnownError(
         "atb-operator",
-        "An operator of NNAL (the ATB library) failed to set up. It may not support this chip, dtype or shape.",
+        "An operator of NNAL (the ATB library) failed. It may not support this chip, dtype or shape.",
         "Set ASDOPS_LOG_LEVEL=ERROR and ASDOPS_LOG_TO_STDOUT=1 to see why. "
         "Check that NNAL has the same version as CANN.",
-        ("setup failed!",),
-        only_if=r"RuntimeError: (\w+ )?setup failed|Operation setup failed",
+        ("setup failed", "Operation execute failed", "Operation CreateOperation failed"),
+        only_if=r"RuntimeError: (\w+ )?setup failed|Operation \w+ failed",
         kind="symptom",
     ),
     KnownError(
