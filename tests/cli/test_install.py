@@ -178,6 +178,13 @@ def test_a_cuda_build_of_torchvision_is_not_put_beside_a_cpu_torch(bare):
     assert "only its CUDA build" in printed and "torch-npu is NOT installed" in printed
 
 
+@pytest.mark.parametrize("extra", ["", "[fast]"])
+def test_only_the_extras_that_were_asked_for_are_listed(machine, extra):
+    machine.offers("model", "1", "triton", 'flash-attn; extra == "fast"')
+    listed = machine.install(f"model{extra}")[1].partition("Set aside")[2]
+    assert "triton, from model 1" in listed and ("flash-attn" in listed) == bool(extra)
+
+
 def test_a_missing_torch_is_not_installed(bare):
     changed, printed = bare.install("torch", "torchvision")
     assert changed == {} and "torch is NOT installed" in printed

@@ -26,6 +26,8 @@ from npu_compat.diagnosis.scan.scripts import package_at
 from npu_compat.install.pip_process import RESULT_FILE, SetAside
 from npu_compat.install.policy import NEVER_CHANGED, Offer, Policy
 
+_Release = tuple[str, str, frozenset[str]]  # A package's name, its version, and the extras that are asked of it.
+
 
 class _NoOlderRelease(Exception):
     """A package asks for a newer torch, and pip found no release of it that accepts the installed one."""
@@ -40,30 +42,32 @@ class _Hooks:
         self.policy = Policy(self._offers)
         self._resolver: Any = None
         self._from_user: list[SetAside] = []
-        self._from_packages: dict[tuple[str, str], dict[SetAside, None]] = defaultdict(dict)  # By name and version.
-        self._chosen: list[tuple[str, str]] | None = None
+        self._from_packages: dict[_Release, dict[SetAside, None]] = defaultdict(dict)
+        self._chosen: list[_Release] | None = None
         self._prefers_older_releases = True
 
     @property
     def set_aside(self) -> list[SetAside]:
-        """After a successful resolution, the releases that pip tried and dropped are left out."""
-        releases = list(self._from_packages) if self._chosen is None else self._chosen
+        """After a successful resolution, the releases and extras that pip looked at and dropped are left out."""
+        releases = list(self._from_packages)
+        if self._chosen is not None:
+            releases = [r for chosen in self._chosen for r in releases if r[:2] == chosen[:2] and r[2] <= chosen[2]]
         entries = [*self._from_user, *(entry for release in releases for entry in self._from_packages[release])]
         return list(dict.fromkeys(entries))
 
     def attach(self) -> None:
         distribution: Any = select_backend().Distribution
         dependencies, resolve = distribution.iter_dependencies, Resolver.resolve
-        distribution.iter_dependencies = lambda each, extras=(): self._dependencies(each, dependencies(each, extras))
+        distribution.iter_dependencies = lambda each, extras=(): self._dependencies(dependencies, each, extras)
         Resolver.resolve = lambda *arguments, **options: self._resolve(resolve, *arguments, **options)  # type: ignore[method-assign]
 
     def _offers(self, name: str) -> list[Offer]:
         found = self._resolver.factory.preparer.finder.find_all_candidates(name)
         return [Offer(str(each.version), each.link.filename) for each in found]
 
-    def _dependencies(self, package: Any, requirements: Iterable[Any]) -> Iterator[Any]:
+    def _dependencies(self, listed: Any, package: Any, extras: Iterable[str]) -> Iterator[Any]:
         name, version = package.canonical_name, str(package.version)
-        for requirement in requirements:
+        for requirement in listed(package, extras):
             if self._chosen is not None:
                 # pip now checks the whole environment, and would report what we left out as a conflict.
                 if not self.policy.is_handled(requirement, name):
@@ -77,7 +81,7 @@ class _Hooks:
             else:
                 if decision.reason:
                     entry = SetAside(_without_marker(requirement), f"{name} {version}", decision.reason)
-                    self._from_packages[name, version][entry] = None
+                    self._from_packages[name, version, frozenset(extras)][entry] = None
                 if decision.replacement:
                     yield Requirement(decision.replacement)
 
@@ -107,7 +111,10 @@ class _Hooks:
         # A folder or a repository reveals its package's name only now.
         if changed := [name for name in resolved.requirements if name in NEVER_CHANGED]:
             raise InstallationError(f"This would replace {changed[0]}, which npu-compat install never does.")
-        self._chosen = [(each.project_name, str(each.version)) for each in resolver._result.mapping.values()]
+        self._chosen = [
+            (each.project_name, str(each.version), frozenset(getattr(each, "extras", ())))
+            for each in resolver._result.mapping.values()
+        ]
         return resolved
 
 
