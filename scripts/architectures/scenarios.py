@@ -61,9 +61,8 @@ def packed(model, mode=torch.no_grad, **options):
 @torch.no_grad()
 def second_chunk(model):
     first = model(**moved(model, {"input_ids": IDS[:, :8], "attention_mask": LEFT[:, :8], "use_cache": True}))
-    return output(
-        model, input_ids=IDS[:, 8:], attention_mask=LEFT, past_key_values=first.past_key_values, use_cache=True
-    )
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return output(model, input_ids=IDS[:, 8:], attention_mask=LEFT, use_cache=True, **{name: getattr(first, name)})
 
 
 def padded(mask, **options):

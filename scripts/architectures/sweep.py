@@ -50,7 +50,7 @@ def agrees(actual, expected):
 
 
 def notices_of_wrong_results():
-    return [entry["why"] for entry in routes.snapshot()["fallbacks"] if entry["kind"] == "wrong"]
+    return [entry["why"] for entry in routes.snapshot()["fallbacks"] if entry["kind"] in ("wrong", "precision")]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,8 @@ with pytest.MonkeyPatch.context() as patch:
 
 ENTRIES = sorted(sweep.entries())
 ONCE_WRONG = [("causal", "olmoe"), ("causal", "deepseek_v32"), ("encoder", "modernbert"), ("vision", "pixtral")]
-ONCE_WRONG += [("vlm", "mistral3"), ("causal", "bart")]
+ONCE_WRONG += [("vlm", "mistral3"), ("causal", "bart"), ("causal", "gpt2"), ("causal", "minimax")]
+ONCE_WRONG += [("seq2seq", "pegasus_x"), ("causal", "qwen2_moe")]
 
 
 def faults(row):

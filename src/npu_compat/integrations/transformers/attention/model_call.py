@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -29,6 +30,8 @@ from npu_compat.integrations.transformers.attention.packing import Packing, samp
 RUNS_ITS_OWN = "_npu_compat_runs_its_own_attention"
 _KEYWORDS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "attention_mask")
 _CROSS_ATTENTION = ("encoder_hidden_states", "cross_attention_states")
+# Words in `config.layer_types` for layers that summarise earlier tokens, and so cannot be masked.
+_SUMMARISING_LAYERS = re.compile("linear|compress|conv|mamba|hybrid|recurrent")
 
 
 class _Thread(threading.local):
@@ -124,6 +127,8 @@ def install(edits: Edits, model_class: Any) -> None:
         output = within(call, run, *args, **kwargs)
         if not torch.compiler.is_compiling():
             _announce_what_became_of_the_samples(call)
+            if name == FLASH:
+                _announce_an_unmasked_static_cache(self, kwargs.get("past_key_values"))
         return output
 
     edits.set(model_class, "__call__", __call__)
@@ -156,12 +161,25 @@ def _what_mixes_samples(call: ModelCall) -> str | None:
         return "its attention is not told of them"
     if call.is_innermost and model not in _other_mixers:
         _other_mixers[model] = None
-        if getattr(model, "_is_stateful", False) or any(_is_a_convolution(part) for part in model.modules()):
-            _other_mixers[model] = "it has recurrent or convolution layers"
+        if _reaches_along_the_row(model):
+            _other_mixers[model] = "it has recurrent, convolution or compression layers"
         elif is_known and "position_ids" not in inspect.signature(model.forward).parameters:
             _other_mixers[model] = "it takes no position_ids, and counts positions along the whole row"
     return _other_mixers.get(model)
 
 
-def _is_a_convolution(part: torch.nn.Module) -> bool:
-    return isinstance(part, torch.nn.Conv1d) and part.kernel_size != (1,)
+def _reaches_along_the_row(model: Any) -> bool:
+    return bool(
+        getattr(model, "_is_stateful", False)
+        or getattr(model.config, "trigram_input", False)  # MobileBERT embeds each token with its neighbours.
+        or _SUMMARISING_LAYERS.search(str(getattr(model.config, "layer_types", "")))
+        or any(isinstance(part, torch.nn.Conv1d) and part.kernel_size != (1,) for part in model.modules())
+    )
+
+
+def _announce_an_unmasked_static_cache(model: Any, cache: object) -> None:
+    """Under flash-attn, a model that builds its own mask passes none, so the unused part of the cache is attended."""
+    if getattr(cache, "is_compileable", False) and hasattr(model, "_update_causal_mask"):
+        name = model.config.model_type
+        why = f'under "{FLASH}", {name} attends to the unused part of a static cache, as on CUDA. Use "{FUSED}".'
+        routes.fallback("wrong", f"{name} static cache", why)

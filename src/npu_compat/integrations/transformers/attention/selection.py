@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.import_watch import release_of
 from npu_compat.integrations.transformers.attention import FLASH, FUSED
 from npu_compat.integrations.transformers.attention.model_call import RUNS_ITS_OWN
 
@@ -19,8 +21,14 @@ from npu_compat.integrations.transformers.attention.model_call import RUNS_ITS_O
 _OTHER_FLASH_NAMES = re.compile(
     r"(paged\|)?(flash_attention_[34]|kernels-community/(vllm-|aiter-)?flash-attn\d?([@:].*)?)"
 )
-# What a model's own flash-attn class leaves out, on CUDA too, by model type.
-_FLASH_CLASS_LOSES = {"gpt_neo": "the window of its local layers"}
+# These tell flash-attn less than their masks say, on CUDA too. The value is a transformers that has mended it.
+_MISINFORMS_FLASH = {
+    "gpt2": "5",  # A padded batch is not causal.
+    "sew": "5",  # The padding mask is not shortened with the sequence.
+    "pegasus_x": None,  # The decoder is not causal.
+    "t5gemma": None,  # The encoder's window is one token short.
+    "moshi": None,  # A static cache is cut to a window that the layers do not have.
+}
 
 
 def install(edits: Edits, model_class: type) -> None:
@@ -58,7 +66,10 @@ def _is_another_flash(name: object) -> bool:
 
 def _chosen(model: Any, name: str | None) -> str | None:
     """None, with the model marked, if it cannot reach the engine."""
-    title, lost = type(model).__name__, _FLASH_CLASS_LOSES.get(model.config.model_type)
+    title, lost = type(model).__name__, _lost_by_its_flash_class(model)
+    if name in (FUSED, FLASH) and _rounds_to_bfloat16(model):
+        why = f"{title} computes its fused attention in bfloat16, although the model is float32, as it does on CUDA."
+        routes.fallback("precision", f"{model.config.model_type} attention", why)
     if name == FUSED and _packs_only_under_flash(model):
         return FLASH
     if name == FUSED and not _uses_the_registry(model):
@@ -70,7 +81,7 @@ def _chosen(model: Any, name: str | None) -> str | None:
         why = f'under "{FLASH}", {model.config.model_type} loses {lost}, as it does on CUDA. "{FUSED}" keeps it.'
         routes.fallback("wrong", f"{model.config.model_type} attention", why)
     is_refused = name == FLASH and not _takes_flash(model) and getattr(model, "_supports_attention_backend", False)
-    if is_refused or (name == FLASH and _withholds_its_window(model)):
+    if is_refused or (name == FLASH and (_withholds_its_window(model) or _misinforms_flash(model))):
         routes.fallback(
             "changed",
             f"{title} attention",
@@ -79,6 +90,29 @@ def _chosen(model: Any, name: str | None) -> str | None:
         _rename(model.config, lambda name: name == FLASH, FUSED)
         return FUSED
     return name
+
+
+def _lost_by_its_flash_class(model: Any) -> str | None:
+    """Such a class places the window by itself, and none of those in transformers agrees with its eager attention."""
+    config = model.config
+    if config.model_type == "gpt_neo":
+        return "the window of its local layers"
+    window = getattr(config, "use_sliding_window", True) and getattr(config, "sliding_window", None)
+    hides_keys = isinstance(window, int) and 0 < window < (getattr(config, "max_position_embeddings", None) or math.inf)
+    is_known = type(model).__module__.startswith("transformers.")
+    return "the window of its eager attention" if hides_keys and is_known and not _uses_the_registry(model) else None
+
+
+def _rounds_to_bfloat16(model: Any) -> bool:
+    """transformers builds a model with the model's dtype as the default."""
+    is_float32 = torch.get_default_dtype() == torch.float32
+    return is_float32 and model.config.model_type == "modernbert" and not _uses_the_registry(model)
+
+
+def _misinforms_flash(model: Any) -> bool:
+    mended_in = _MISINFORMS_FLASH.get(model.config.model_type, "0")
+    is_mended = mended_in is not None and release_of(sys.modules["transformers"].__version__) >= release_of(mended_in)
+    return not is_mended and _uses_the_registry(model)
 
 
 def _takes_flash(model: Any) -> bool:
