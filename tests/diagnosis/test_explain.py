@@ -30,6 +30,8 @@ MESSAGES = {
     "first-generation-chip": "Can not support soc_version: 104.",
     "cann-python-packages": "NPU error, error code is 500001\n  [Init][Env]init env failed!",
     "cann-compiler": "NPU function error: AclSetCompileopt(aclCompileOpt::ACL_PRECISION_MODE), error code is 500001",
+    "cann-working-folder": "PermissionError: [Errno 13] Permission denied: '/project/kernel_meta'",
+    "function-not-in-cann": "RuntimeError: Failed to find function HcclCommInitRootInfoConfig",
     "acl-internal": "NPU error, error code is 500001",
     "kernel-package": "EZ9999: Parse dynamic kernel config fail, please check if the opp_kernel package is installed",
     "operator-not-in-cann": "aclnnFoo or aclnnFooGetWorkspaceSize not in libopapi.so, or libopapi.sonot found.",

@@ -136,6 +136,7 @@ ERRORS = (
             "rtMalloc execution failed",
             "driver error:out of memory",
             "halMemAlloc failed",
+            "Failed to apply for memory",
             "EI0007",
             "ERR00006 PTA",
             "ERR01006 OPS",
@@ -221,6 +222,8 @@ ERRORS = (
         (
             "there is an fftsplus aicore error",
             "there is an aicore error",
+            "Aicore kernel execute failed",
+            "RTS_HWTS: aicore exception",
             "exception of aicore error",
             "exception of fftsplus aicore error",
         ),
@@ -249,6 +252,7 @@ ERRORS = (
         f"Try smaller inputs, and read the other ranks' logs. {BLOCKING}",
         (
             "reason=[aicore timeout]",
+            "The aicore execution times out",
             "reason=[vector core timeout]",
             "reason=aicore timeout",
             "reason=vector core timeout",

@@ -100,6 +100,7 @@ ERRORS = (
         f"Install the torch_npu of the same version as torch, and import npu_compat first. {DOCTOR}",
         (
             "No module named 'torch_npu'",
+            "name 'torch_npu' is not defined",
             "module 'torch' has no attribute 'npu'",
             "device type at start of device string: npu",
             "Invalid device string: 'npu",
@@ -146,8 +147,11 @@ ERRORS = (
         "unknown-chip",
         "This torch_npu is older than the chip ({}).",
         "Upgrade torch_npu, with the torch and CANN that match it. `npu-compat doctor` names the first release.",
-        ("Unsupported soc version:",),
-        detail=r"soc version: *(Ascend[\w-]+(?: \d{4})?)",
+        (
+            "Unsupported soc version:",
+            "Unsupported SOC version:",
+        ),
+        detail=r"(?:soc|SOC) version: *(Ascend[\w-]+(?: \d{4})?)",
         no_detail="an unsupported SoC version",
     ),
     KnownError(
@@ -189,6 +193,22 @@ ERRORS = (
         f"Install a CANN toolkit and kernel package that support this chip, and source its set_env.sh. {DOCTOR}",
         ("init runtime platform info failed",),
         replaces="cann-compiler acl-internal",
+    ),
+    KnownError(
+        "cann-working-folder",
+        "CANN's operator compiler cannot write to the working folder, where it makes kernel_meta.",
+        "Start the job in a folder that you may write to.",
+        ("kernel_meta", "[ge.debugDir] is invalid"),
+        only_if="Permission denied|Read-only file system|debugDir",
+        replaces="cann-compiler",
+    ),
+    KnownError(
+        "function-not-in-cann",
+        "torch_npu did not find {} in CANN, which may be older than this torch_npu needs.",
+        f"Install a CANN and a torch_npu that match. {DOCTOR}",
+        ("Failed to find function Hccl", "Failed to find function acl"),
+        unless=HARMLESS,
+        detail=r"Failed to find function (\w+)",
     ),
     KnownError(
         "cann-compiler",
