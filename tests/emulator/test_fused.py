@@ -201,3 +201,18 @@ def test_geglu():
 
     agree(geglu(), lambda x: x[..., :4] * F.gelu(x[..., 4:], approximate="tanh"), torch.randn(2, 3, 8))
     agree(geglu(-1, 0, True), lambda x: F.gelu(x[..., :4]) * x[..., 4:], torch.randn(2, 3, 8))
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_adam_w_steps_like_torchs(maximize):
+    expected = torch.randn(5, 3)
+    optimizer = torch.optim.AdamW([expected], lr=0.1, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.2, maximize=maximize)
+    state = expected.npu(), torch.zeros(5, 3, device="npu"), torch.zeros(5, 3, device="npu")
+    for step in range(3):
+        expected.grad = torch.randn(5, 3)
+        optimizer.step()
+        settings = 0.8**step, 0.9**step, 0.1, 0.2, 0.8, 0.9, 1e-3
+        torch_npu.npu_apply_adam_w(*settings, expected.grad.npu(), None, False, maximize, out=state)
+        close(state[0], expected)
+    with pytest.raises(RuntimeError, match="one float dtype"):
+        torch_npu.npu_apply_adam_w(*settings, expected.grad.npu().half(), None, False, maximize, out=state)
