@@ -57,6 +57,8 @@ def test_a_healthy_job_logs_no_warning_and_no_secret():
         import npu_compat, torch
         os.getenv("MADE_UP_TOKEN"), os.environ.get("OTHER_TOKEN")
         x = torch.ones(2, 3, device="cuda")
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 3).cuda())
         torch.set_warn_always(True)
         with warnings.catch_warnings(record=True) as said:
             for _ in ("with the default filters", "with all warnings on"):
@@ -69,3 +71,4 @@ def test_a_healthy_job_logs_no_warning_and_no_secret():
     """
     log = python(source, env=card_environment(MADE_UP_TOKEN="made-up-value", OTHER_TOKEN="made-up-value")).stderr
     assert "made-up-value" not in log and "get env" not in log and "a message of its own" in log
+    assert "Cannot create tensor with" not in log

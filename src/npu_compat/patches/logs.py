@@ -39,6 +39,18 @@ def hide_environment_values(edits: Edits) -> None:
 
 
 def drop_unactionable_warnings(edits: Edits) -> None:
+    import torch
+
+    def warning_first(original: Any) -> Callable[..., Any]:
+        def verify(group: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            # This check, the first step of DDP, prints the warning about internal formats from C++, past the filters.
+            # torch_npu gives that warning once in a process, so it is used up here, where a filter sees it.
+            for parameter in parameters[:1]:
+                torch.empty_like(torch.empty(0, device=parameter.device))
+            return original(group, parameters, *args, **kwargs)
+
+        return verify
+
     def remove_filter(added: Any) -> None:
         with contextlib.suppress(ValueError):  # The program may have reset the filters.
             warnings.filters.remove(added)  # type: ignore[attr-defined]
@@ -48,6 +60,7 @@ def drop_unactionable_warnings(edits: Edits) -> None:
         edits.on_undo(functools.partial(remove_filter, warnings.filters[0]))
     # A later simplefilter("always") goes in front of those filters.
     edits.wrap(warnings, "_showwarnmsg", lambda show: lambda shown: None if _is_unactionable(shown) else show(shown))
+    edits.wrap(torch.distributed, "_verify_params_across_processes", warning_first)
 
 
 def _is_unactionable(shown: warnings.WarningMessage) -> bool:
