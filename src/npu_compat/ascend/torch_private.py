@@ -107,7 +107,8 @@ def has_other_aliases(tensor: torch.Tensor) -> bool:
 
     Each view holds the base once, and so does its Python object. The storage's Python object is one more user.
     """
-    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1 > view_base(tensor)._use_count())
+    base: Any = view_base(tensor)
+    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1 > base._use_count())
 
 
 def is_in_backward() -> bool:

@@ -117,7 +117,7 @@ def _gathering_on_every_rank(original: Callable[..., Any]) -> Callable[..., Any]
         named = dict(zip(("output_tensors", "input_tensors", "opts"), args, strict=False), **kwargs)
         given = named.get("input_tensors", named.get("input_tensor"))
         is_single = isinstance(given, torch.Tensor)
-        tensor = given if is_single else given[0] if given else None
+        tensor: Any = given if is_single else given[0] if given else None
         if not on_card(tensor) or "npu" not in torch_private.backend_device_types(group):
             return original(group, *args, **kwargs)
         _announce_gather()
@@ -133,7 +133,8 @@ def _gathering_on_every_rank(original: Callable[..., Any]) -> Callable[..., Any]
 def _global_rank(group: Any, dst: int | None, group_dst: int | None) -> int:
     if dst is not None and group_dst is not None:
         raise ValueError("Can't specify both group_rank and global_rank")
-    return (dst or 0) if group_dst is None else dist.get_global_rank(group or dist.group.WORLD, group_dst)
+    members: Any = group or dist.group.WORLD
+    return (dst or 0) if group_dst is None else dist.get_global_rank(members, group_dst)
 
 
 def _gather(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,7 +149,7 @@ def _gather(original: Callable[..., Any]) -> Callable[..., Any]:
         if dist.get_rank(group) < 0:
             return original(tensor, gather_list, dst or 0, group, async_op)
         dst = _global_rank(group, dst, group_dst)
-        members = group or dist.group.WORLD
+        members: Any = group or dist.group.WORLD
         if not (on_card(tensor) and _is_on_the_host(members)):
             if on_card(tensor):
                 _announce_gather()

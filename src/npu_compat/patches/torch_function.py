@@ -82,6 +82,7 @@ def _owners_of_tables() -> Iterator[object]:
 def _all_classes() -> list[type]:
     found: list[type] = [object]
     seen = set()
+    subclass: type
     for cls in found:
         for subclass in type.__subclasses__(cls):
             if id(subclass) not in seen:

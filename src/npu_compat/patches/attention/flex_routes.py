@@ -86,8 +86,8 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Any, scoring: Scoring, with_ls
             return prepared.attend_band(q, k, v, FULL, scoring, with_lse)
         return mask.attend(q, k, v, scoring, with_lse)
 
-    def tokens_first(*tensors: Tensor) -> Tensor:
-        return attend(*(tensor.transpose(1, 2) for tensor in tensors))[0]
+    def tokens_first(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))[0]
 
     out, lse = attend(q, k, v, with_lse)
     if with_lse:

@@ -52,7 +52,8 @@ def attend(
     q, k, v = (_batched(tensor, batch, count) for tensor, count in ((q, heads), (k, groups), (v, groups)))
     if heads == groups > sdpa.MAX_HEADS and (mask is None or len(mask) == len(q) == 1 or mask.shape[:2] == (1, 1)):
         # As in [batch * heads, S, D] inputs, there are too many heads for the operator, so each becomes a row.
-        q, k, v, mask = (tensor if tensor is None else tensor.flatten(0, 1)[:, None] for tensor in (q, k, v, mask))
+        q, k, v = (tensor.flatten(0, 1)[:, None] for tensor in (q, k, v))
+        mask = None if mask is None else mask.flatten(0, 1)[:, None]
     out = _route(q, k, v, mask, options)
     return out if out.shape == result_shape else out.reshape(result_shape)
 

@@ -51,7 +51,7 @@ def attend(layer: object, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
     if q.shape[0] == 1 and k.shape[0] > 1:  # Learned queries, shared by the batch.
         q = q.expand(k.shape[0], -1, -1, -1)
     q, k, v = checks.inputs(q, k, v, "BNSD")
-    options = {name: arguments.get(name) for name in ("dropout", "softcap")}
+    options: dict[str, Any] = {name: arguments.get(name) for name in ("dropout", "softcap")}
     scoring = checks.scoring(
         q, "BNSD", len(q), scale=arguments.get("softmax_scale"), sinks=arguments.get("s_aux"), **options
     )

@@ -54,7 +54,7 @@ class ModelCall:
         inputs = [kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1]]
         sizes = [each.shape for each in inputs if isinstance(each, Tensor) and each.ndim > 1]
         self.size = sizes[0][:2] if sizes else None
-        self.has_cross_attention = getattr(model.config, "is_encoder_decoder", False) or any(
+        self.has_cross_attention: bool = getattr(model.config, "is_encoder_decoder", False) or any(
             kwargs.get(name) is not None for name in _CROSS_ATTENTION
         )
         self.reached_attention = False  # Whether any attention knew of the samples.
@@ -69,7 +69,7 @@ class ModelCall:
         mask = self.arguments.get("attention_mask")
         if self.size is None or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
             return Packing()
-        shape = Shape(*self.size, self.size[1])
+        shape = Shape(self.size[0], self.size[1], self.size[1])
         if shape.queries == 1 or not (packing := Packing.of(shape, self.arguments)).is_given:
             return Packing()
         padding, *copies = host_copies.read([mask, *packing], self)

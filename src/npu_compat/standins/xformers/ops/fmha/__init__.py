@@ -78,8 +78,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, scoring: Scoring) -> Ten
         added = added[:, None] if added.dim() == 3 else added.flatten(1, 2) if added.dim() == 5 else added
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         added, is_causal = checks.mask(added, q, k), not isinstance(bias, Tensor)
-        options = {"scale": scoring.scale, "enable_gqa": True}
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, added, scoring.dropout, is_causal, **options)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, added, scoring.dropout, is_causal, scale=scoring.scale, enable_gqa=True
+        )
         return out.transpose(1, 2)
     if bias is not None and not isinstance(bias, _BandMask):
         raise NotImplementedError(f"attn_bias of type {type(bias).__name__} is not supplied by npu_compat's xformers")
