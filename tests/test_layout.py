@@ -45,6 +45,7 @@ def areas_used_by(file):
 @pytest.mark.parametrize("area", ORDER)
 def test_imports_point_one_way(area):
     allowed = set(ORDER[ORDER.index(area) :]) - (set() if area in ("cli", "emulator") else {"emulator"})
+    allowed |= {"ascend"} if area == "emulator" else set()  # The emulator enforces the table of the card's rules.
     files = [file for file in FILES if area_of(file) == area]
     assert files
     assert {file.name: wrong for file in files if (wrong := areas_used_by(file) - allowed)} == {}

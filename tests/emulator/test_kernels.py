@@ -66,6 +66,25 @@ def test_matmul_gradients_for_every_kind_of_shape(left_batch, right_batch):
     agree(torch.matmul, left, right)
 
 
+def test_the_second_derivative_of_matmul():
+    def penalty(left, right):
+        return torch.autograd.grad((left @ right).tanh().sum(), left, create_graph=True)[0]
+
+    torch.manual_seed(0)
+    agree(penalty, torch.randn(2, 2, 3), torch.randn(3, 4))
+
+
+def test_a_lazy_module_gets_its_weights_on_the_card():
+    layer, x = torch.nn.LazyLinear(3).cuda(), torch.randn(2, 5)
+    close(layer(x.npu()), x @ layer.weight.cpu().T + layer.bias.cpu())
+
+
+def test_a_traced_convolution_follows_its_input():
+    layer, x = torch.nn.Conv2d(3, 2, 3), torch.randn(1, 3, 8, 8)
+    expected = layer(x + 1)
+    close(torch.jit.trace(layer.npu(), x.npu())(x.npu() + 1), expected)
+
+
 @pytest.mark.parametrize("layer", [torch.nn.LSTM(3, 4), torch.nn.GRU(3, 4)], ids=["LSTM", "GRU"])
 def test_recurrent_layers(layer):
     agree(lambda x: copy.deepcopy(layer).to(x.device)(x)[0], torch.randn(5, 2, 3))
@@ -154,6 +173,7 @@ def test_a_card_without_the_layer():
     """One process for all that needs bare torch_npu, or variables of its own."""
     source = """
         import sys, pytest, torch, torch_npu
+        from unittest import mock
 
         assert "npu_compat" not in sys.modules and not torch.cuda.is_available()
         assert (torch.npu.device_count(), torch.npu.get_device_name()) == (1, "Ascend910_9391")
@@ -166,6 +186,16 @@ def test_a_card_without_the_layer():
             torch.complex(unit, unit)[torch.tensor([0]).npu()]
         with pytest.raises(RuntimeError, match="561103"):
             unit.to(torch.float8_e4m3fn)
+
+        with pytest.raises(RuntimeError, match="larger than 8 dimensions"):
+            torch.ones([2] * 9).npu().tanh()
+        with pytest.raises(RuntimeError, match="DT_BFLOAT16"):
+            torch.mv(unit.bfloat16(), unit[0].bfloat16())
+        indices = torch.nn.functional.max_pool2d(unit[None, None], 2, return_indices=True)[1]
+        assert (indices.dtype, indices.shape) == (torch.int8, (1, 1, 4, 64))
+        assert len(torch.nn.utils.rnn.pack_padded_sequence(unit, [2, 1]).data) == 4
+        with mock.patch.dict("os.environ", NPU_COMPAT_EMULATED=""):
+            assert torch_npu._C._npu_getDeviceCount() == 1
 
         before, total = torch.npu.mem_get_info()
         assert total == 64 * 2**30

@@ -117,6 +117,24 @@ def test_what_is_wrong_is_said_before_anything_runs(machine, command):
     assert "torch_npu 2.10.0 does not fit torch 2.13.0+cpu" in error()
 
 
+@pytest.mark.parametrize("command", [("emulator", "setup"), ("run", "--emulate", "true")])
+def test_a_torch_that_would_crash_torch_npu_is_named(machine, command):
+    def build(package, library, pybind, string):
+        (machine.site / package / "lib").mkdir(exist_ok=True)
+        contents = f"_ZN3c106detail14torchCheckFailEPKcS2_jRK{string}\0__pybind11_internals_{pybind}__\0"
+        (machine.site / package / "lib" / library).write_text(contents)
+
+    machine.add_torch()
+    machine.add("torch_npu")
+    build("torch_npu", "libtorch_npu.so", "v4_gcc", "NSt7__cxx11")
+    build("torch", "libtorch_python.so", "v11_system", "NSt7__cxx11")
+    assert "its pybind11 ABI is v11_system, and torch_npu's is v4_gcc" in machine.cli(*command, status=2).stderr
+    build("torch", "libtorch_python.so", "v4_gcc", "Ss")
+    assert "its C++ string ABI is pre-C++11, and torch_npu's is C++11" in machine.cli(*command, status=2).stderr
+    build("torch", "libtorch_python.so", "v4_gcc", "NSt7__cxx11")
+    machine.cli(*command)
+
+
 def test_first_uses_at_the_same_time_share_one_build(machine):
     machine.add_torch()
     machine.add("torch_npu")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,16 @@ import torch
 from npu_compat.core.edits import Edits
 
 _C: Any = torch._C
+_NPU, _AUTOGRAD = "PrivateUse1", "AutogradPrivateUse1"
+_NPU_KEY, _META_KEY = _C.DispatchKey.PrivateUse1, _C.DispatchKey.Meta
+_NUMBERS = (int, float, complex, bool)
+_CAN_CALL_A_REPLACED_KERNEL = hasattr(torch.library, "get_kernel")
+# torch_npu has autograd kernels for these, but they and their gradients only call other operators.
+_PASS_THE_DISPATCHER = ("matmul", "gather")
+# torch has nothing that runs on a card to put in place of torch_npu's autograd kernels for these.
+_WITHOUT_A_FORMULA = ("matmul_backward", "lstm", "gru")
+
+_standing: dict[tuple[Any, str], Callable[..., Any]] = {}  # Our kernels, by operator and dispatch key.
 
 
 def operators_with_a_device_keyword() -> set[str]:
@@ -31,13 +41,107 @@ def overloads(namespace: str, name: str) -> list[Any]:
     return [form for form in forms if _C._dispatch_has_kernel(form.name())]
 
 
-def written_arguments(operator: Any) -> list[int | str]:
-    """Position or keyword of each argument that the operator writes to."""
-    return [
-        argument.name if argument.kwarg_only else position
-        for position, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+def find(name: str) -> Any:
+    """The operator ``[namespace::]name[.overload]``, or None if this torch lacks it. ATen is the default."""
+    namespace, _, rest = name.rpartition("::")
+    packet, _, overload = rest.partition(".")
+    operator = getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None)
+    return operator if operator is not None and _C._dispatch_has_kernel(operator.name()) else None
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def out_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments if argument.is_out]
+
+
+def returns_an_argument(operator: Any) -> bool:
+    """Whether the operator is an in-place or ``out=`` form that returns what it wrote to."""
+    return any(result.alias_info and result.alias_info.is_write for result in operator._schema.returns)
+
+
+def is_view(name: str) -> bool:
+    operator = find(name)
+    return operator is not None and (operator.is_view or torch.Tag.inplace_view in operator.tags)
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+
+def names_with_a_kernel(namespace: str, key: str) -> list[str]:
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return [name.partition("::")[2] for name in names if name.startswith(f"{namespace}::")]
+
+
+def generic_form(operator: Any) -> Any:
+    """Stands for the operator, but runs the kernel that torch has for any device."""
+    kind = "Implicit" if has_kernel(operator, "CompositeImplicitAutograd") else "Explicit"
+    form = functools.partial(operator._op_dk, getattr(_C.DispatchKey, f"Composite{kind}Autograd"))
+    form._schema = operator._schema  # type: ignore[attr-defined]
+    return form
+
+
+def is_guarded_above_autograd(operator: Any) -> bool:
+    """Whether torch_npu calls CANN from its own autograd kernel of this operator, or from that kernel's gradient."""
+    name = operator.name().partition("::")[2]
+    if name in _PASS_THE_DISPATCHER or operator.namespace != "aten":
+        return False
+    if name.startswith(_WITHOUT_A_FORMULA):
+        return _CAN_CALL_A_REPLACED_KERNEL
+    return has_kernel(operator, _AUTOGRAD) or name == "to.dtype"
+
+
+def stand_before(edits: Edits, operator: Any, handler: Callable[..., Any], above_autograd: bool = False) -> None:
+    """Send the NPU calls of an operator to ``handler(proceed, *args, **kwargs)``. `proceed` is the former kernel.
+
+    This reaches calls from C++ too, those of the backward pass among them.
+    """
+    namespace, _, name = operator.name().partition("::")
+    parameters = operator._schema.arguments
+    tensor_places = [place for place, parameter in enumerate(parameters) if str(parameter.type) == "Tensor"]
+
+    def kernel(former: Callable[..., Any], keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for place in tensor_places:
+            if place < len(args) and type(args[place]) in _NUMBERS:
+                args = tuple(with_tensors(operator, args))
+        if keyset.has(_NPU_KEY) and not keyset.has(_META_KEY):  # A fake tensor's kernel runs with both keys.
+            return handler(functools.partial(former, keyset), *args, **kwargs)
+        return former(keyset, *args, **kwargs)
+
+    # Below torch.library, which refuses to stand on a kernel that Python registered, as the emulator's are.
+    library = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
+    edits.on_undo(library.reset)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that a kernel is replaced.
+        for key, former in _former_kernels(operator, above_autograd).items():
+            ours = functools.partial(kernel, _standing.get((operator, key), former))
+            edits.set_item(_standing, (operator, key), ours)
+            library.impl(name, key, ours, True)
+
+
+def _former_kernels(operator: Any, above_autograd: bool) -> dict[str, Callable[..., Any]]:
+    """The keys to stand at, each with what a call does there without us."""
+    keys = [_NPU, _AUTOGRAD] if above_autograd else [_NPU]
+    if _CAN_CALL_A_REPLACED_KERNEL:
+        return {key: torch.library.get_kernel(operator, key).call_boxed for key in keys}
+
+    def torchs_own(*aliases: str) -> Callable[..., Any]:
+        key = getattr(_C.DispatchKey, next(alias for alias in aliases if has_kernel(operator, alias)))
+        return lambda keyset, *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+
+    # Before torch 2.9 a replaced kernel is out of reach, so we stand at BackendSelect, the last key before it, which is
+    # empty except for factories. No key comes before autograd or that one, so there torch's own formula takes over.
+    later = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    if above_autograd and has_kernel(operator, "CompositeImplicitAutograd"):
+        return dict.fromkeys(keys, torchs_own("CompositeImplicitAutograd"))
+    if (operator, "BackendSelect") not in _standing and has_kernel(operator, "BackendSelect"):
+        generic = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+        return {_NPU: torchs_own(*generic)} if any(has_kernel(operator, alias) for alias in generic) else {}
+    below = {"BackendSelect": lambda keyset, *args, **kwargs: operator.redispatch(keyset & later, *args, **kwargs)}
+    return {**below, _AUTOGRAD: torchs_own("Autograd")} if above_autograd else below
 
 
 def intercept(
@@ -47,33 +151,17 @@ def intercept(
     compute: Callable[..., Any],
     above_autograd: bool = False,
 ) -> None:
-    """Send the NPU calls of an operator for which `wanted(*args)` holds to `compute`, and the rest on as before.
+    """Send the NPU calls of an operator for which `wanted(*args)` holds to `compute`, and the rest on as before."""
 
-    This reaches calls from C++ too, those of the backward pass among them.
-    """
-    keys = ["PrivateUse1", "AutogradPrivateUse1"] if above_autograd else ["PrivateUse1"]
-    if hasattr(torch.library, "get_kernel"):
-        routes = {key: torch.library.get_kernel(operator, key).call_boxed for key in keys}
-    elif above_autograd:  # No key comes before these, so the rest takes torch's own formula.
-        formula = functools.partial(operator._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
-        routes = dict.fromkeys(keys, lambda keyset, *args, **kwargs: formula(*args, **kwargs))
-    else:  # A replaced kernel cannot be called, so stand at the last key before it, which is otherwise empty.
-        later = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-        routes = {"BackendSelect": lambda keys, *args, **kwargs: operator.redispatch(keys & later, *args, **kwargs)}
+    def handler(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return (compute if wanted(*args) else proceed)(*args, **kwargs)
 
-    def kernel(as_before: Callable[..., Any], keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if wanted(*args) and keyset.has(_C.DispatchKey.PrivateUse1):
-            return compute(*args, **kwargs)
-        return as_before(keyset, *args, **kwargs)
+    stand_before(edits, operator, handler, above_autograd)
 
-    namespace, _, name = operator.name().partition("::")
-    # Below torch.library, which refuses to stand on a kernel that Python registered, as the emulator's are.
-    library = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
-    edits.on_undo(library.reset)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of the kernel that is replaced.
-        for key, as_before in routes.items():
-            library.impl(name, key, functools.partial(kernel, as_before), True)
+
+def replace(edits: Edits, operator: Any, compute: Callable[..., Any], above_autograd: bool = False) -> None:
+    """Send all NPU calls of an operator to `compute`."""
+    intercept(edits, operator, lambda *args: True, compute, above_autograd)
 
 
 def operators_with_a_kernel(namespace: str, key: str) -> list[Any]:
@@ -93,3 +181,19 @@ def library_until_undone(edits: Edits, namespace: str) -> torch.library.Library:
     library = torch.library.Library(namespace, "IMPL")
     edits.on_undo(library._destroy)
     return library
+
+
+def with_tensors(operator: Any, args: tuple[Any, ...]) -> Iterator[Any]:
+    """In copysign(x, -1.0) the number reaches a Python kernel as it is, but the next kernel wants a tensor."""
+    beside = next((value for value in args if isinstance(value, torch.Tensor)), None)
+    for value, parameter in zip(args, operator._schema.arguments, strict=False):
+        is_number = isinstance(value, int | float | complex) and str(parameter.type) == "Tensor"
+        yield _as_tensor(value, beside) if is_number and beside is not None else value
+
+
+def _as_tensor(number: complex, beside: torch.Tensor) -> torch.Tensor:
+    """A tensor that leads to the same result dtype as the number does, with as many of its digits as that allows."""
+    dtype = torch.result_type(beside, number)
+    widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    exact = torch.tensor(number, dtype=widest, device="cpu")
+    return exact if torch.result_type(beside, exact) == dtype else exact.to(dtype)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from npu_compat.ascend import dispatcher
 from npu_compat.core.edits import Edits
 
 _C: Any = torch._C
@@ -94,7 +95,7 @@ class FallbackObserver:
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
         operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-        result = operator.redispatch(keys & self._later_keys, *_with_tensors(operator, args), **kwargs)
+        result = operator.redispatch(keys & self._later_keys, *dispatcher.with_tensors(operator, args), **kwargs)
         if keys.has(_C.DispatchKey.PrivateUse1) and not _has_kernel(name, *_NPU_KERNELS):
             self._listener(name)
         return result
@@ -102,19 +103,3 @@ class FallbackObserver:
 
 def _has_kernel(operator: str, *keys: str) -> bool:
     return any(_C._dispatch_has_kernel_for_dispatch_key(operator, key) for key in keys)
-
-
-def _with_tensors(operator: Any, args: tuple[Any, ...]) -> Iterator[Any]:
-    """In copysign(x, -1.0) the number reaches a Python kernel as it is, but the next kernel wants a tensor."""
-    beside = next((value for value in args if isinstance(value, torch.Tensor)), None)
-    for value, parameter in zip(args, operator._schema.arguments, strict=False):
-        is_number = isinstance(value, int | float | complex) and str(parameter.type) == "Tensor"
-        yield _as_tensor(value, beside) if is_number and beside is not None else value
-
-
-def _as_tensor(number: complex, beside: torch.Tensor) -> torch.Tensor:
-    """A tensor that leads to the same result dtype as the number does, with as many of its digits as that allows."""
-    dtype = torch.result_type(beside, number)
-    widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
-    exact = torch.tensor(number, dtype=widest, device="cpu")
-    return exact if torch.result_type(beside, exact) == dtype else exact.to(dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -20,6 +21,7 @@ _IMMUTABLE_TYPE = 1 << 8
 _FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # Of tp_flags in a type object.
 
 subclasses_as_plain_tensors = _C.DisableTorchFunctionSubclass
+no_autocast = _C._DisableAutocast
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 # Each wrapper that stands for one of torch's builtins, with that builtin.
@@ -108,7 +110,9 @@ def has_other_aliases(tensor: torch.Tensor) -> bool:
     Each view holds the base once, and so does its Python object. The storage's Python object is one more user.
     """
     base: Any = view_base(tensor)
-    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1 > base._use_count())
+    # A CPU build of torch 2.7 lacks the function, and torch_npu has it instead.
+    use_count = vars(_C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
+    return bool(use_count(tensor.untyped_storage()._cdata) - 1 > base._use_count())
 
 
 def is_in_backward() -> bool:

@@ -6,7 +6,25 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "wide-dtypes",
         "torch",
-        "patches.wide_dtypes:apply",
-        "A cast to float64 gives float64, and float64 or complex operators that the card refuses go another way.",
+        "patches.operators.sources:apply",
+        "An operator that the card refuses in some dtype or rank goes another way. A cast to float64 gives float64.",
+    ),
+    Patch(
+        "pooling-indices",
+        "torch",
+        "patches.operators.pooling:apply",
+        "Max pools return CUDA's int64 indices, so `max_unpool` works.",
+    ),
+    Patch(
+        "packed-sequences",
+        "torch",
+        "patches.operators.sequences:apply",
+        "A `PackedSequence` holds no padding, as on CUDA, and LSTM and GRU take it.",
+    ),
+    Patch(
+        "out-dtype",
+        "torch",
+        "patches.operators.out_dtype:apply",
+        "`mm`, `bmm`, `addmm` and `baddbmm` take `out_dtype` before torch_npu 2.9.",
     ),
 )

@@ -35,10 +35,11 @@ def set_up(environment: Mapping[str, str], say: Callable[[str], None]) -> None:
     say(f"torch {torch.version}: {torch.folder}")
     if stack.has_own_torch_npu(torch, path):
         say(f"torch_npu: {packages.find('torch_npu', path)}")
-        return
-    for name, folder in packages.missing(str(cache.folder(environment)), torch.release, path).items():
-        cache.fill_once(Path(folder), functools.partial(_install_into, name, torch, environment))
-        say(f"{name}: {folder}")
+    else:
+        for name, folder in packages.missing(str(cache.folder(environment)), torch.release, path).items():
+            cache.fill_once(Path(folder), functools.partial(_install_into, name, torch, environment))
+            say(f"{name}: {folder}")
+    stack.check(environment)
 
 
 def _pip_install(environment: Mapping[str, str], *arguments: str) -> str | None:

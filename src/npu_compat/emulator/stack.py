@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import mmap
 import os
 import shlex
 import sys
@@ -16,6 +17,8 @@ from npu_compat.emulator.guest import packages
 
 DEFAULT_TORCH = "2.13.0+cpu"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+# Where a library's bytes say how it was built: the start of pybind11's key, and of a function that takes a string.
+_PYBIND_KEY, _STRING_FUNCTION = b"__pybind11_internals_", b"14torchCheckFailEPKcS2_jRK"
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,34 @@ def has_own_torch_npu(torch: Torch, path: list[str]) -> bool:
     return True
 
 
+def require_same_abi(torch: Torch, torch_npu_folder: Path) -> None:
+    """Raise if ``import torch_npu`` would crash, because this torch was built in another way."""
+    ours, theirs = _abi(torch.folder / "lib/libtorch_python.so"), _abi(torch_npu_folder / "lib/libtorch_npu.so")
+    for part in sorted(ours.keys() & theirs.keys()):
+        if ours[part] != theirs[part]:
+            raise EmulatorError(
+                f"torch {torch.version} in {torch.folder.parent} would crash with the torch_npu in "
+                f"{torch_npu_folder.parent}: its {part} is {ours[part]}, and torch_npu's is {theirs[part]}. "
+                f"Install PyTorch's own build (`pip install --force-reinstall torch=={torch.release} --index-url "
+                f"{CPU_INDEX}`). If that torch_npu is in the emulator's cache, delete it there and run "
+                f"`{setup_command()}`."
+            )
+
+
+def _abi(library: Path) -> dict[str, str]:
+    if not library.is_file() or not library.stat().st_size:
+        return {}
+    found = {}
+    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        if (start := contents.rfind(_PYBIND_KEY + b"v")) >= 0:
+            key = contents[start + len(_PYBIND_KEY) : contents.find(b"\0", start)]
+            found["pybind11 ABI"] = key.decode(errors="replace").rstrip("_")
+        if (start := contents.find(_STRING_FUNCTION)) >= 0:
+            is_old = contents[start : start + len(_STRING_FUNCTION) + 2].endswith(b"Ss")
+            found["C++ string ABI"] = "pre-C++11" if is_old else "C++11"
+    return found
+
+
 def setup_command() -> str:
     return f"{shlex.quote(sys.executable)} -m npu_compat emulator setup"
 
@@ -81,13 +112,13 @@ def check(environment: Mapping[str, str]) -> None:
     require_linux()
     path = module_path(environment)
     torch = installed_torch(path)
-    if torch is None:
-        missing = "a CPU build of torch, and torch_npu"
-    elif has_own_torch_npu(torch, path):
-        return
-    else:
-        wanted = packages.missing(str(cache.folder(environment)), torch.release, path)
-        if all(map(os.path.isdir, wanted.values())):
+    missing = "a CPU build of torch, and torch_npu"
+    if torch is not None:
+        if not has_own_torch_npu(torch, path):
+            cached = list(packages.missing(str(cache.folder(environment)), torch.release, path).values())
+            path = cached if all(map(os.path.isdir, cached)) else []
+        if folder := packages.find("torch_npu", path):
+            require_same_abi(torch, Path(folder))
             return
         missing = f"the torch_npu for torch {torch.version}"
     raise EmulatorError(

@@ -16,10 +16,7 @@ def apply(edits: Edits) -> None:
             if framework not in ("pt", "torch", "pytorch") or device is None:
                 return real(filename, framework, device, *args, **kwargs)
             device = device if isinstance(device, int) else npu_name(str(device))
-            file = real(filename, framework, device, *args, **kwargs)
-            if str(device).startswith("npu") or isinstance(device, int):
-                _announce_float64(file)
-            return file
+            return real(filename, framework, device, *args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
@@ -35,11 +32,3 @@ def _restore_in_submodules(safe_open: Any) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("safetensors.") and "safe_open" in vars(module):
             vars(module)["safe_open"] = safe_open
-
-
-def _announce_float64(file: Any) -> None:
-    """safetensors views bytes on the card as float64, so no patched call would see that dtype arrive."""
-    if any(file.get_slice(name).get_dtype() == "F64" for name in file.keys()):  # noqa: SIM118
-        from npu_compat.patches import wide_dtypes
-
-        wide_dtypes.expect_float64()

@@ -16,7 +16,7 @@ _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a tensor method or factory that was given ``memory_format=``."""
     layout = kwargs["memory_format"]
-    if layout not in _RANKS or not _may_reach_card(args, kwargs):
+    if layout not in _RANKS or not may_reach_card(args, kwargs):
         return function(*args, **kwargs)
     takes_a_tensor = bool(args) and isinstance(args[0], torch.Tensor)
     if function.__name__ == "contiguous":
@@ -29,7 +29,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     return _restride(made.detach(), layout).detach().requires_grad_(made.requires_grad)
 
 
-def _may_reach_card(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def may_reach_card(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     for value in (*args, kwargs.get("device")):
         if on_card(value) or (isinstance(value, str | torch.device) and str(to_npu(value)).startswith("npu")):
             return True

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import dispatcher, torch_private
+from npu_compat.ascend import dispatcher, rules, torch_private
 from npu_compat.core.edits import Edits
-from npu_compat.patches import channels_last, wide_dtypes
+from npu_compat.patches import channels_last
+from npu_compat.patches.operators import guards
 from npu_compat.patches.translation import NPU_OF, Device, device_code, to_npu
 
 # These are bound by hand in torch, so no operator's schema names them.
@@ -27,7 +28,7 @@ def apply(edits: Edits) -> None:
 
 
 def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
-    npu_of, tensor_type, float64 = NPU_OF.get, torch.Tensor, torch.float64
+    npu_of, tensor_type, unseen, rank = NPU_OF.get, torch.Tensor, guards.UNSEEN, guards.PLAIN_RANK
 
     # Every tensor that a program makes passes here, so the usual cases make no further call.
     def factory(*args: Any, **kwargs: Any) -> Any:
@@ -39,9 +40,19 @@ def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
                 kwargs["device"] = npu_of(device_code(device), device)
             elif device is not None:
                 kwargs["device"] = to_npu(device)
-        made = channels_last.call(original, args, kwargs) if "memory_format" in kwargs else original(*args, **kwargs)
-        if type(made) is tensor_type and made.dtype is float64:
-            wide_dtypes.notice(made)
+            if kwargs.get("dtype") in unseen and channels_last.may_reach_card(args, kwargs):
+                guards.expect(kwargs["dtype"])
+        try:
+            made = (
+                channels_last.call(original, args, kwargs) if "memory_format" in kwargs else original(*args, **kwargs)
+            )
+        except RuntimeError:
+            # A card refuses to fill a tensor of many dimensions. Counting them beforehand would slow every call.
+            if not guards.expect_rank(sum(type(size) is int for size in rules.leaves([*args, kwargs.get("size")]))):
+                raise
+            return factory(*args, **kwargs)
+        if type(made) is tensor_type and (made.dtype in unseen or made.ndim > rank):
+            guards.notice(made)
         return made
 
     return factory

@@ -9,7 +9,8 @@ import torch
 
 from npu_compat.ascend import torch_private
 from npu_compat.core.edits import Edits
-from npu_compat.patches import channels_last, wide_dtypes
+from npu_compat.patches import channels_last
+from npu_compat.patches.operators import copies, guards
 from npu_compat.patches.translation import (
     NPU_OF,
     Device,
@@ -38,6 +39,7 @@ def apply(edits: Edits) -> None:
 
 def _to(original: Callable[..., Any]) -> Callable[..., Any]:
     npu_of, tensor_type, dtype_type, float64 = NPU_OF.get, torch.Tensor, torch.dtype, torch.float64
+    unseen, rank = guards.UNSEEN, guards.PLAIN_RANK
 
     # Models call this in every layer, so the usual cases make no further call.
     def to(self: torch.Tensor, target: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
@@ -47,24 +49,29 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
         elif kind is str:
             target = npu_of(target, target)
         elif kind is dtype_type:
-            if rest or kwargs or target is float64:
+            if rest or kwargs or target is float64 or target in unseen:
                 return _unusual_to(original, self, (target, *rest), kwargs)
         elif target is None or target is _NOT_GIVEN or target is float or isinstance(target, str):
             return _unusual_to(original, self, () if target is _NOT_GIVEN else (to_npu(target), *rest), kwargs)
+        if (rest and rest[0] in unseen) or (kwargs and kwargs.get("dtype") in unseen):
+            return _unusual_to(original, self, (target, *rest), kwargs)
         if not kwargs:
             moved = original(self, target, *rest) if rest else original(self, target)
         elif "memory_format" in kwargs:
             moved = channels_last.call(original, (self, target, *rest), kwargs)
         else:
             moved = original(self, target, *rest, **kwargs)
-        if moved is not self and type(moved) is tensor_type and moved.dtype is float64:
-            wide_dtypes.notice(moved)
+        if moved is not self and type(moved) is tensor_type and (moved.dtype in unseen or moved.ndim > rank):
+            guards.notice(moved)
         return moved
 
     return to
 
 
 def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for dtype in (*args, kwargs.get("dtype")):
+        if isinstance(dtype, torch.dtype) and dtype in copies.FLOAT8 and on_card(tensor):
+            guards.expect(dtype)
     device = kwargs.get("device")
     if device is not None:
         kwargs["device"] = to_npu(device)
@@ -77,16 +84,14 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
         moved = channels_last.call(original, (tensor, *args), kwargs)
     else:
         moved = original(tensor, *args, **kwargs)
-    if moved is not tensor and type(moved) is torch.Tensor and moved.dtype is torch.float64:
-        wide_dtypes.notice(moved)
-    return moved
+    return moved if moved is tensor else guards.notice(moved)
 
 
 def _needs_its_device_named(tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """In a cast that names no device, torch_npu ignores `copy` and narrows float64 (its ToKernelNpu.cpp)."""
     after_device = args[1:] if args and args[0] is None else args
     dtype = after_device[0] if after_device else kwargs.get("dtype")
-    if (dtype is torch.float64 or dtype is float) and wide_dtypes.would_narrow(tensor):
+    if (dtype is torch.float64 or dtype is float) and guards.is_on() and on_card(tensor):
         return True
     return bool(kwargs.get("copy") or any(after_device[2:3])) and on_card(tensor)
 

@@ -18,6 +18,7 @@ _ON_EACH_CARD = {
     "layers": "rms_norm rotary swiglu",
     "experts": "stacked_weights listed_weights unused_rows",
     "graphs": "replay changing_lengths",
+    "rules": "table",
     "training": "save_and_reload",
     "video": "frames",
 }

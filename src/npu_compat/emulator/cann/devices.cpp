@@ -21,7 +21,9 @@ thread_local int device_of_thread = -1;
 thread_local char last_error[1024];
 std::atomic<uint64_t> started_devices{0};
 
-int cards() { return atoi(variable("NPU_COMPAT_EMULATED", "0")); }
+// The count is read when the library loads, since mock.patch.dict empties the environment for a moment.
+const int cards_at_load = atoi(variable("NPU_COMPAT_EMULATED", "0"));
+int cards() { return cards_at_load; }
 
 // The list ends at the first entry that names no card, and is void unless it ascends.
 std::vector<int> visible_devices() {

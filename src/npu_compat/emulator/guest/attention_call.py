@@ -126,6 +126,7 @@ class CheckedCall:
                 "slopes are fp32 [N] or [B, N]",
             )
             require(square, "slopes need Sq = Skv")
+            require(self.q[0].shape[-1] <= 512, "slopes take D up to 512")
             return
         require(pse.dtype == dtype, "pse must have the query's dtype")
         shapes = [] if self.packed else [(self.batch, sq), (1, sq), (self.batch, 1)]

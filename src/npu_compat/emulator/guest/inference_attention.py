@@ -51,6 +51,7 @@ def _paged_sequences(cache: Tensor, layout: str, heads: int, batch: int, decode:
         table.dtype == torch.int32 and table.dim() == 2 and len(table) == batch, "block_table is int32 [B, blocks]"
     )
     _require(a["actual_seq_lengths_kv"], "a paged cache needs actual_seq_lengths_kv")
+    _require(cache.numel() < 2**31, "a paged cache must have fewer than 2^31 elements")
     if cache.dim() == 3 and cache.shape[-1] % heads == 0:
         cache = rules.heads_first(cache, "BSH", heads)
     else:

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import internals, randomness, syncs
+from . import internals, misshapen, randomness, refusals, syncs
 from .counting import COUNTERS, tally_attention
 from .memory import CPU, Move, host_view, results_to
 from .operands import Operands
-from .substitutes import SUBSTITUTES
+from .substitutes import SUBSTITUTES, matmul_gradients
 
 Kernel = Callable[..., Any]
 
 _HOST_ARGUMENTS = ("actual_seq_qlen", "actual_seq_kvlen", "seed", "offset")  # Tensors in the _v3 operators.
-FIRST_HOST_RESULT = {"npu_fusion_attention_v3": 4, "_pack_padded_sequence": 1, "_pad_packed_sequence": 1}
+FIRST_HOST_RESULT = {"npu_fusion_attention_v3": 4, "_pack_padded_sequence": 1}
 
 HOOKS: list[Callable[[Operands, Callable[[Operands], Any], Callable[[], Any]], Any]] = []
 """Each stands around every launch, as ``hook(operands, compute, proceed)``, and returns the launch's result.
@@ -79,6 +79,7 @@ def aten_kernel(op: internals.Operator) -> Kernel:
     schema, function = internals.schema(op), internals.entry_point(op)
     if substitute := SUBSTITUTES.get(op.name().partition("::")[2]):
         function = functools.partial(substitute, function)
+    function = misshapen.as_on_a_card(op, function)
     outs = [argument.name for argument in schema.arguments if argument.is_out]
     returns_self = bool(schema.returns) and schema.returns[0].alias_info is not None
 
@@ -114,14 +115,39 @@ def copy_kernel(op: internals.Operator) -> Kernel:
 
 def host_autograd_kernel(op: internals.Operator) -> Kernel:
     """Runs the operator on CPU copies, so the CPU's gradient formulas apply."""
+    function = functools.partial(misshapen.padded_lstm, op) if op.name() == "aten::lstm.data" else op
 
     def compute(operands: Operands) -> Any:
         with internals.no_autocast(), _seeded(operands):
-            return op(*operands.args, **operands.kwargs)
+            return function(*operands.args, **operands.kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         operands = Operands(op, args, kwargs, lambda tensor: Move.apply(tensor, CPU))
         return launch(operands, compute, lambda result: results_to(result, operands.device, Move.apply))
+
+    return run
+
+
+def decomposed_kernel(op: internals.Operator) -> Kernel:
+    """Runs torch's formula in other operators, unless a card would refuse the call."""
+    formula, own = internals.decomposition(op), refusals.rules.of(op.name())
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        refusals.check(own.name, own, args, kwargs)
+        return formula(*args, **kwargs)
+
+    return run
+
+
+def matmul_backward_kernel(op: internals.Operator) -> Kernel:
+    """torch_npu's gradient of this operator calls CANN directly, so a second derivative uses plain products."""
+
+    def run(*args: Any) -> Any:
+        if torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            Operands(op, args, {}, lambda tensor: tensor).check()
+            return matmul_gradients(torch.matmul, *args)
+        with internals.kernels_only():
+            return op(*args)
 
     return run
 

@@ -19,12 +19,12 @@ def host_view(tensor: Tensor) -> Tensor:
     if tensor.is_cpu:
         return tensor
     if not tensor.numel():
-        return internals.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+        return internals.empty(tensor.size(), dtype=tensor.dtype, device=CPU)
     storage = tensor.untyped_storage()
     view = internals.empty(0, dtype=tensor.dtype, device=CPU).set_(
         internals.storage_at(storage.data_ptr(), CPU, storage.nbytes()),
         tensor.storage_offset(),
-        tensor.shape,
+        tensor.size(),
         tensor.stride(),
     )
     if tensor.is_conj():

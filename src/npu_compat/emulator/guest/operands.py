@@ -10,12 +10,12 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from . import dtypes
+from . import refusals
 from .internals import Device, Generator, Operator, schema
 from .memory import CPU, host_view
 
 _TAKE_HOST_TENSORS = (
-    "copy_", "index", "_index_put_impl_", "_foreach_", "_fused_", "_ctc_loss", "_pack_padded", "_pad_packed", "lstm",
+    "copy_", "index", "_index_put_impl_", "_foreach_", "_fused_", "_ctc_loss", "_pack_padded", "lstm",
 )  # fmt: skip
 
 
@@ -36,7 +36,8 @@ class Operands:
         self._cards: list[int] = []
         self._host_tensors = False
         self._named_device: torch.device | None = None
-        self._unusual_dtypes: list[torch.dtype] = []
+        self._rules = refusals.rules.of(op.name())
+        self._is_suspect = False
         self.generator: torch.Generator | None = None
         self.args = [self._to_host(value) for value in args]
         self.kwargs = {key: self._to_host(value) for key, value in kwargs.items()}
@@ -47,14 +48,14 @@ class Operands:
                 self._host_tensors = self._host_tensors or value.dim() > 0
                 return value
             self._cards.append(value.get_device())
-            if value.dtype not in dtypes.USUAL:
-                self._unusual_dtypes.append(value.dtype)
+            if value.dtype in self._rules.refused or value.dim() > self._rules.most_dimensions:
+                self._is_suspect = True
             return self.convert(value)
         kind = type(value)
         if kind is list:
             return [self._to_host(item) for item in value]
-        if kind is torch.dtype and value not in dtypes.USUAL:
-            self._unusual_dtypes.append(value)
+        if kind is torch.dtype and value in self._rules.refused:
+            self._is_suspect = True
         elif kind is Device:
             self._named_device = value
             return CPU
@@ -72,8 +73,8 @@ class Operands:
                 "Expected all tensors to be on the same device, but found at least two devices, "
                 f"{' and '.join(found)}! (when checking the arguments of {self.name})"
             )
-        for dtype in self._unusual_dtypes:
-            dtypes.check(self.name, dtype, self.given[0])
+        if self._is_suspect:
+            refusals.check(self.name, self._rules, *self.given)
 
     @property
     def device(self) -> torch.device:

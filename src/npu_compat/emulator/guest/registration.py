@@ -37,15 +37,14 @@ _KEPT = {
     "empty", "empty_strided", "empty_like", "empty_with_format", "view", "as_strided", "as_strided_", "unfold",
     "_reshape_alias", "view_as_real", "view_as_complex", "squeeze", "unsqueeze", "set_", "resize_", "resize_as_",
     "is_set_to", "record_stream", "is_pinned", "_pin_memory", "contiguous", "scaled_dot_product_attention",
-    "_copy_from_and_resize", "_copy_from", "_to_copy", "to",
+    "_copy_from_and_resize", "_copy_from", "_to_copy", "to", "_pad_packed_sequence", "convolution",
 }  # fmt: skip
 # Likewise those of its npu_ operators that have one of these in their name. Some gradients are made of other
 # operators; one that is not reaches the emulated CANN, which refuses it.
 _KEPT_WORDS = ("format_cast", "dtype_cast", "change_data_ptr", "infer_output", "backward")
 # torch_npu calls CANN for these from its autograd layer, or for their gradients, without passing the dispatcher.
-_DECOMPOSED = (
+DECOMPOSED = (
     "one_hot", "kl_div", "l1_loss", "slogdet", "fill_diagonal_", "affine_grid_generator_backward",
-    "_pad_packed_sequence",
 )  # fmt: skip
 _HOST_AUTOGRAD = (
     "lstm.input", "lstm.data", "lstm_cell", "gru.input", "renorm", "repeat_interleave.self_Tensor",
@@ -59,9 +58,11 @@ def install() -> None:
         for qualified in internals.operators_with_kernel(_CARD):
             if make := _maker(*qualified.split("::")):
                 internals.register(qualified, _CARD, _on_first_call(qualified, make))
-        for names, make in ((_DECOMPOSED, internals.decomposition), (_HOST_AUTOGRAD, kernels.host_autograd_kernel)):
+        for names, make in ((DECOMPOSED, kernels.decomposed_kernel), (_HOST_AUTOGRAD, kernels.host_autograd_kernel)):
             for name in names:
                 internals.register(f"aten::{name}", _AUTOGRAD, _on_first_call(f"aten::{name}", make))
+        second_derivatives = _on_first_call("aten::matmul_backward", kernels.matmul_backward_kernel)
+        internals.register("aten::matmul_backward", _AUTOGRAD, second_derivatives)
     direct_calls.listen()
     capture.install()
     jobs.watch_process_groups()

@@ -23,8 +23,15 @@ def _in_float32(product: _Kernel, *args: Any, **kwargs: Any) -> Tensor:
     return product(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args), **kwargs).to(dtype)
 
 
-def _matmul_backward(
-    _: _Kernel, gradient: Tensor | None, left: Tensor, right: Tensor, wanted: Sequence[bool]
+def _with_out_dtype(product: _Kernel, _: _Kernel, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    """The CPU has no such kernels."""
+    *tensors, dtype = args
+    result = product(*(tensor.float() for tensor in tensors), **kwargs).to(dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def matmul_gradients(
+    product: _Kernel, gradient: Tensor | None, left: Tensor, right: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     """torch_npu differentiates matmul as one operator."""
     if gradient is None:
@@ -36,7 +43,6 @@ def _matmul_backward(
         rows, gradient = left.unsqueeze(0), gradient.unsqueeze(-2)
     if columns.dim() == 2:  # One product, instead of one for each batch and then their sum.
         rows, gradient = rows.flatten(0, -2), gradient.flatten(0, -2)
-    product = functools.partial(_in_float32, operator.matmul)
     return (
         product(gradient, columns.mH).sum_to_size(rows.shape).reshape(left.shape) if wanted[0] else None,
         product(rows.mH, gradient).sum_to_size(columns.shape).reshape(right.shape) if wanted[1] else None,
@@ -62,7 +68,12 @@ def _instead(function: _Kernel) -> _Kernel:
 # By name and overload. Each is handed the CPU kernel, then the arguments.
 SUBSTITUTES: dict[str, _Kernel] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "addmm", "baddbmm"), _in_float32),
-    "matmul_backward": _matmul_backward,
+    **{
+        f"{name}.{form}": functools.partial(_with_out_dtype, getattr(torch, name))
+        for name in ("mm", "bmm", "addmm", "baddbmm")
+        for form in ("dtype", "dtype_out")
+    },
+    "matmul_backward": lambda _, *args: matmul_gradients(functools.partial(_in_float32, operator.matmul), *args),
     "_fused_adamw_": _fused_adamw,
     "_fused_adamw_.tensor_lr": _fused_adamw,
     "histc": _histc,

@@ -1,4 +1,4 @@
-"""float64 and complex operators, against the CPU."""
+"""Operators in the dtypes that a card refuses, against the CPU."""
 
 import warnings
 
@@ -106,9 +106,15 @@ def test_casts_keep_every_digit():
 def test_matrix_products_are_untouched_until_float64_reaches_a_card():
     python("""
         import npu_compat, torch
-        before = torch._C._dispatch_dump("aten::mm")
-        torch.ones(2, 2, dtype=torch.double), torch.ones((), device="cuda").double(), torch.ones(2, device="cuda")
-        assert torch._C._dispatch_dump("aten::mm") == before
+        def kernels():
+            return [torch._C._dispatch_dump(f"aten::{name}") for name in ("mm", "matmul", "tanh", "silu", "mul.Tensor")]
+        before = kernels()
+        torch.ones(2, 2, dtype=torch.double), torch.ones(2, device="cuda").int()
+        weight = torch.ones(2, device="cuda", requires_grad=True)
+        scaler = torch.amp.GradScaler("cuda")
+        scaler.scale(weight.sum()).backward()
+        scaler.step(torch.optim.AdamW([weight]))
+        assert kernels() == before
         torch.set_default_dtype(torch.double)
         with torch.device("cuda"):
             assert torch.mm(torch.eye(2), torch.eye(2)).is_cuda
@@ -133,7 +139,7 @@ def test_gradcheck():
 
 
 def test_one_notice_and_a_count_by_line():
-    a = torch.eye(2, dtype=torch.double, device="cuda")
+    a = torch.eye(2, dtype=torch.double).cuda()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
@@ -143,3 +149,93 @@ def test_one_notice_and_a_count_by_line():
     (fallback,) = npu_compat.report()["fallbacks"]
     assert (fallback["kind"], fallback["count"]) == ("cpu", 3)
     assert fallback["places"] == [{"file": __file__, "line": caught[0].lineno, "count": 3}]
+
+
+ARISING = """
+    torch.tensor(3.0, dtype=torch.double).cuda() * ints
+    torch.tensor(3.0, dtype=torch.double) * ints
+    ints.sum(0, dtype=torch.double).diag()
+    ints.to(float)
+    ints.type_as(torch.ones(1, dtype=torch.double).cuda())
+    ints.view(torch.double)
+    torch.from_numpy(ints.cpu().numpy() / 3).cuda()
+    torch.as_tensor(ints.cpu().numpy() / 3, device="cuda")
+    torch.ones_like(ints, dtype=torch.double)
+    ints.new_ones(2, 2, dtype=float)
+    torch.cuda.DoubleTensor([[1, 2], [3, 4]])
+    torch.load(saved, map_location="cuda")
+    torch.nn.Linear(2, 2).cuda().double().weight
+    torch.nn.Linear(2, 2).to("cuda", torch.double).weight
+    torch.float_power(ints, 2)
+    torch.compile(lambda x: x.double().tanh(), backend="aot_eager", fullgraph=True)(ints)
+    torch.fft.fft(ints.float())
+    torch.polar(ints.float(), ints.float())
+"""
+
+
+def test_a_rare_dtype_works_however_it_arose():
+    """Each in a process of its own, since the first such tensor switches the guards on for good."""
+    source = f"""
+        import io, npu_compat, torch, torch._dynamo, recorder
+        def fault(expression):
+            saved, ints = io.BytesIO(), torch.tensor([[1, 2], [3, 4]]).cuda()
+            torch.save(torch.eye(2).double(), saved)
+            saved.seek(0)
+            try:
+                x = eval(expression)
+                assert x.dtype in (torch.double, torch.cfloat) and x.is_cuda
+                torch.testing.assert_close((x @ x).tanh().cpu(), (x.cpu() @ x.cpu()).tanh())
+            except Exception as error:
+                return repr(error)
+            return ""
+        for expression in {list(map(str.strip, ARISING.strip().splitlines()))}:
+            if (found := recorder.each_in_a_child(fault, [expression])) != [""]:
+                print(expression, found)
+    """
+    assert python(source).stdout == ""
+
+
+def leaves_the_card():
+    return any(fallback["kind"] == "cpu" for fallback in npu_compat.report()["fallbacks"])
+
+
+ON_THE_CARD = {
+    "bfloat16 mv": (torch.bfloat16, lambda x: torch.mv(x, x[0])),
+    "bfloat16 var_mean": (torch.bfloat16, lambda x: torch.var_mean(x, 0)[0]),
+    "complex product": (torch.complex64, lambda x: x @ x.mH),
+    "complex abs": (torch.complex64, lambda x: (x * 1e30).abs()),
+    "complex mask": (torch.complex64, lambda x: x.masked_fill(x.real > 0, 2j)),
+    "float64 mask": (torch.double, lambda x: x.masked_fill(x > 0, 0.1).roll(1, 0)),
+    "int8 max": (torch.int8, lambda x: x.max(0).values),
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_CARD)
+def test_what_can_be_exact_on_the_card_stays_there(name):
+    dtype, function = ON_THE_CARD[name]
+    torch.manual_seed(0)
+    x = (torch.randn(4, 4, dtype=dtype if dtype.is_complex else None) * 9).to(dtype)
+    torch.testing.assert_close(function(x.cuda()).cpu(), function(x))
+    assert not leaves_the_card()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_float8_value_is_moved_and_widened_on_the_card(dtype):
+    host = torch.arange(256).to(torch.uint8).view(dtype).view(16, 16)
+    card = host.cuda()
+    for function in (lambda x: x.float(), lambda x: x.T.to(torch.bfloat16), lambda x: torch.cat([x[3:], x]).half()):
+        torch.testing.assert_close(function(card).cpu(), function(host), rtol=0, atol=0, equal_nan=True)
+    assert not leaves_the_card()
+    wide = torch.linspace(-9, 9, 50)
+    assert torch.equal(wide.cuda().to(dtype).cpu().float(), wide.to(dtype).float()) and leaves_the_card()
+
+
+def test_a_random_operator_on_the_cpu_follows_the_generator_of_the_card():
+    def draw():
+        return torch.empty(4, dtype=torch.complex64, device="cuda").normal_().tolist()
+
+    torch.manual_seed(1)
+    state, first = torch.get_rng_state(), draw()
+    assert draw() != first and torch.equal(torch.get_rng_state(), state)
+    torch.cuda.manual_seed(1)
+    assert draw() == first

@@ -1,0 +1,183 @@
+"""Stands before the operators that ascend/card_rules.tsv names, and sends the calls that break a rule another way.
+
+A guard is a kernel written in Python, which costs some microseconds for each call. So the operators that every model
+calls are guarded only from the moment when a dtype or rank that they refuse first reaches a card. sources.py and the
+wrappers of ``.to`` and the factories report that moment.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from npu_compat.ascend import dispatcher, rules, torch_private
+from npu_compat.core.edits import Edits
+from npu_compat.patches.operators import copies, detours
+
+UNSEEN: set[object] = set()
+"""The rare dtypes that have not reached a card yet. It is empty while the patch is off."""
+PLAIN_RANK = min(int(row.result) for row in rules.all_rows() if row.rule == "dimensions")
+"""Every operator takes a tensor with this many dimensions."""
+
+_EVERYDAY = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int64})
+_SMALL_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+# The dtypes of a group arise from each other unseen, as in abs() of a complex tensor.
+_GROUPS: tuple[frozenset[object], ...] = (
+    frozenset({torch.float64, torch.complex64, torch.complex128, float, complex}),
+    copies.FLOAT8,
+    *(frozenset({dtype}) for dtype in _SMALL_INTEGERS),
+)
+# With the element-wise operators, these are guarded late.
+_FREQUENT = detours.PRODUCTS | {
+    "convolution", "_convolution", "convolution_backward", "matmul_backward", "cat", "_chunk_cat", "masked_fill",
+    "embedding_dense_backward", "linalg_vector_norm", "ones", "arange", "normal", "uniform", "tril", "triu",
+    "native_dropout", "native_dropout_backward", "_local_scalar_dense", "to",
+}  # fmt: skip
+# CUDA too has few kernels for float8, so only the casts and these are guarded for it.
+_FLOAT8_OPERATORS = detours.MOVERS | {"zero", "zeros", "ones", "full", "clone"}
+# Allocations and views reach no kernel of CANN.
+_WITHOUT_A_LAUNCH = ("empty", "resize", "set_", "is_", "record_stream", "_pin_memory", "to.", "_to_copy")
+
+_edits: Edits | None = None  # While the patch is on.
+_guarded: set[str] = set()
+_highest_rank = PLAIN_RANK
+_lock = threading.RLock()
+
+
+def start(edits: Edits) -> None:
+    global _edits
+    _edits = edits
+    edits.on_undo(_stop)
+    UNSEEN.update(*_GROUPS)
+    _guard(name for name in rules.rows_by_operator() if name != rules.EVERY and _is_guarded_from_the_start(name))
+
+
+def _stop() -> None:
+    global _edits, _highest_rank
+    _edits, _highest_rank = None, PLAIN_RANK
+    UNSEEN.clear()
+    _guarded.clear()
+
+
+def is_on() -> bool:
+    return _edits is not None
+
+
+def _needs(name: str) -> frozenset[object]:
+    """The dtypes in which the operator needs another way. Neither CUDA nor the card multiplies integer matrices."""
+    own = rules.of(name)
+    dtypes = (own.refused - copies.FLOAT8) | detours.misshapen(own)
+    if detours.family_of(name) in detours.PRODUCTS:
+        return frozenset(dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
+    return dtypes
+
+
+def _is_guarded_from_the_start(name: str) -> bool:
+    needs = _needs(name)
+    if needs & _EVERYDAY or (detours.misshapen(rules.of(name)) and name != "to.dtype"):
+        return True
+    # Every float64 tensor is reported, but `x * 1j` and `x > 0` are not.
+    if not needs & {torch.complex64, *_SMALL_INTEGERS} or name.startswith("_foreach"):
+        return False
+    operator = dispatcher.find(name)
+    is_frequent = operator is None or torch.Tag.pointwise in operator.tags or detours.family_of(name) in _FREQUENT
+    return not is_frequent and not dispatcher.is_guarded_above_autograd(operator)
+
+
+def notice(tensor: Any) -> Any:
+    """Report a new tensor, which is returned."""
+    if not isinstance(tensor, torch.Tensor) or _edits is None:
+        return tensor
+    with torch_private.subclasses_as_plain_tensors():
+        is_on_card = not tensor.is_cpu and tensor.device.type == "npu"
+        # A float64 or complex scalar on the CPU gives its dtype to an integer or scalar tensor on a card.
+        is_wide_scalar = tensor.dtype in _GROUPS[0] and not tensor.dim()
+        if tensor.dtype in UNSEEN and (is_on_card or is_wide_scalar) and not (is_wide_scalar and _is_loss_scale()):
+            expect(tensor.dtype)
+        if is_on_card and tensor.dim() > _highest_rank:
+            expect_rank(tensor.dim())
+    return tensor
+
+
+def _is_loss_scale() -> bool:
+    """GradScaler inverts its scale in float64 at each step, which a card can do."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("npu_compat."):
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__name__", "").endswith("grad_scaler"))
+
+
+def expect(dtype: object) -> None:
+    """Guard every operator that refuses this dtype."""
+    with _lock:
+        if dtype not in UNSEEN:
+            return
+        (group,) = (group for group in _GROUPS if dtype in group)
+        if group is copies.FLOAT8:
+            _guard([*rules.CASTS, *(name for name in _kernels() if detours.family_of(name) in _FLOAT8_OPERATORS)])
+        else:
+            _guard(name for name in rules.rows_by_operator() if name != rules.EVERY and _needs(name) & group)
+        UNSEEN.difference_update(group)
+
+
+def expect_rank(rank: int) -> bool:
+    """Guard every operator that refuses this many dimensions. False if they were guarded already."""
+    global _highest_rank
+    with _lock:
+        if _edits is None or rank <= _highest_rank:
+            return False
+        if _highest_rank == PLAIN_RANK:  # From here on, indexing with None can cross a limit.
+            dispatcher.stand_before(_edits, torch.ops.aten.unsqueeze.default, _noticing_the_result)
+        _guard(name for name in (*rules.CASTS, *_kernels()) if rules.of(name).most_dimensions < rank)
+        _highest_rank = rank
+        return True
+
+
+def _noticing_the_result(proceed: Callable[..., Any], /, *args: Any) -> Any:
+    return notice(proceed(*args))
+
+
+def _kernels() -> list[str]:
+    names = dispatcher.names_with_a_kernel("aten", "PrivateUse1")
+    return [name for name in names if not name.startswith(_WITHOUT_A_LAUNCH) and not dispatcher.is_view(name)]
+
+
+def _guard(names: Iterable[str]) -> None:
+    assert _edits is not None
+    for name in names:
+        if name not in _guarded and (operator := dispatcher.find(name)):
+            _guarded.add(name)
+            own = rules.of(name)
+            plain = frozenset({*_EVERYDAY, *_SMALL_INTEGERS}) - own.refused - detours.misshapen(own)
+            handler = functools.partial(_check, operator, own, plain)
+            dispatcher.stand_before(_edits, operator, handler, dispatcher.is_guarded_above_autograd(operator))
+
+
+def _check(
+    operator: Any,
+    own: rules.OperatorRules,
+    plain: frozenset[torch.dtype],
+    proceed: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    for value in rules.leaves((*args, *kwargs.values())):
+        if isinstance(value, torch.Tensor):
+            if value.dtype not in plain or value.dim() > PLAIN_RANK:
+                notice(value)
+                break
+        elif type(value) is torch.dtype and value not in plain:
+            break
+    else:
+        return proceed(*args, **kwargs)
+    way = detours.way_for(operator, own, args, kwargs)
+    if way is None:
+        return proceed(*args, **kwargs)
+    with torch_private.no_autocast():
+        return way()
