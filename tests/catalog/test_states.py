@@ -25,14 +25,18 @@ NOT_NEEDED_BY_RELEASE = {
     ("torch", "2.7."): {"grouped-mm"},
     ("transformers", "4."): {"transformers-experts", "transformers-int8-experts", "transformers-video"},
     ("transformers", "5."): {"qwen3-vl-experts", "gpt-oss-experts", "transformers-paligemma"},
-    ("torch", ("2.7.", "2.8.", "2.10.")): {"torchvision-readers"},
+    ("torchvision", ("0.22.", "0.23.", "0.24.", "0.25.")): {"torchvision-readers"},
 }
 
 
 def expected_state(patch):
     if patch.target and not is_installed(patch.target.partition(".")[0]):
         return "pending"
-    here = [names for (package, start), names in NOT_NEEDED_BY_RELEASE.items() if version(package).startswith(start)]
+    here = [
+        names
+        for (package, start), names in NOT_NEEDED_BY_RELEASE.items()
+        if is_installed(package) and version(package).startswith(start)
+    ]
     return "skipped" if patch.name in NOT_NEEDED.union(*here) else "applied"
 
 
@@ -45,3 +49,16 @@ def test_each_patch_is_in_its_expected_state():
         if found[patch.name]["state"] != expected_state(patch)
     } == {}
     assert "This is lost" not in done.stderr
+
+
+def test_an_older_transformers_keeps_its_own_attention_without_a_warning():
+    """RLinf pins 4.53, whose models choose their attention by other methods."""
+    source = """
+        import sys, torch, transformers.models.paligemma.modeling_paligemma
+        sys.modules["transformers"].__version__ = "4.53.2"
+        import npu_compat
+        patches = npu_compat.status()["patches"]
+        for name in ("transformers-attention", "transformers-paligemma"):
+            assert patches[name]["state"] == "skipped" and "older than 4.55" in patches[name]["reason"], patches[name]
+    """
+    assert "This is lost" not in python(source).stderr

@@ -12,9 +12,11 @@ from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
 from npu_compat.integrations.transformers.attention import FLASH, FUSED
 from npu_compat.integrations.transformers.attention.mask_functions import fused_mask
+from npu_compat.integrations.transformers.attention.registry import skip_if_too_old
 
 
 def keep_prefix(edits: Edits) -> None:
+    skip_if_too_old()  # Only our attention function can read the mask that is made here.
     model_class = getattr(sys.modules["transformers.models.paligemma.modeling_paligemma"], "PaliGemmaModel", None)
     if not hasattr(model_class, "_update_causal_mask"):
         raise Skip("this PaliGemma hands its prefix to the mask function")

@@ -10,20 +10,24 @@ from typing import Any
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.integrations.releases import predates
 from npu_compat.integrations.transformers.attention import FLASH, FUSED, checkpointing, model_call, selection
 from npu_compat.integrations.transformers.attention.flash_helpers import LAYER_KEYWORD
 from npu_compat.integrations.transformers.attention.forward import fused_attention_forward
 from npu_compat.integrations.transformers.attention.mask_functions import flash_mask, fused_mask
 
 
+def skip_if_too_old() -> None:
+    if predates("transformers", (4, 55)):
+        raise Skip("this transformers is older than 4.55, and keeps its own choice of attention and its own masks")
+
+
 def register(edits: Edits) -> None:
     """One patch for both registries: with no mask function, a model would drop its padding without a word."""
+    skip_if_too_old()
     modeling = sys.modules["transformers.modeling_utils"]
-    try:
-        functions = modeling.AttentionInterface._global_mapping
-        masks = importlib.import_module("transformers.masking_utils").AttentionMaskInterface._global_mapping
-    except (AttributeError, ModuleNotFoundError) as error:
-        raise Skip("this transformers has no registry of mask functions, which came with 4.53") from error
+    functions = modeling.AttentionInterface._global_mapping
+    masks = importlib.import_module("transformers.masking_utils").AttentionMaskInterface._global_mapping
     edits.set_item(masks, FUSED, fused_mask)
     edits.set_item(masks, FLASH, flash_mask)
     edits.set_item(functions, FUSED, fused_attention_forward)
