@@ -64,3 +64,12 @@ def _only_pretrained_tests_reach_the_hub(request, monkeypatch):
     if request.node.get_closest_marker("pretrained"):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.delenv("HF_HUB_OFFLINE")
+
+
+@pytest.fixture
+def fresh_compiler():
+    import torch
+
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

@@ -58,11 +58,18 @@ def test_a_function_that_is_never_called_gives_no_notice():
         assert double(3) == 6
 
 
-@pytest.fixture
-def fresh_compiler():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
+class _Passing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_wrapped_method_is_traced_under_a_torch_function_mode():
+    def function(x):
+        with _Passing():
+            return x.new_ones(2) + x
+
+    x = torch.randn(2, device="cuda")
+    close(torch.compile(function, backend="eager", fullgraph=True)(x), x + 1)
 
 
 @pytest.mark.filterwarnings("error:npu_compat")

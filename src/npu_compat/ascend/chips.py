@@ -1,13 +1,11 @@
 """What this chip, CANN and torch_npu can run."""
 
-import functools
-
 import torch
 
-from npu_compat.ascend import dispatcher
+from npu_compat.ascend import dispatcher, tracer
 
 
-@functools.cache
+@tracer.cached_constant
 def has_fused_operators() -> bool:
     import torch_npu
 
@@ -20,7 +18,7 @@ def is_on_fusing_card(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "npu" and has_fused_operators()
 
 
-@functools.cache
+@tracer.cached_constant
 def takes(operator: str, argument: str) -> bool:
     arguments = dispatcher.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
     return any(each.name == argument for each in arguments)

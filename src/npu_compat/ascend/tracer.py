@@ -1,7 +1,8 @@
 """The private parts of torch's tracer that code being traced has to ask."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils import _pytree
@@ -15,6 +16,18 @@ def constant(function: _Function) -> _Function:
     """As ``torch.compiler.assume_constant_result``, which imports the whole compiler as soon as it decorates."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def cached_constant(function: _Function) -> _Function:
+    """As ``functools.cache``, which dynamo would warn of and then trace through."""
+    cached = functools.cache(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return cached(*args)
+
+    vars(call)["cache_clear"] = cached.cache_clear
+    return cast(_Function, constant(call))
 
 
 def _translator() -> Any:

@@ -119,7 +119,8 @@ def _sequence_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtyp
     # Otherwise, fold every dimension along which the table varies into the sequence.
     varying = 3 if table[2] > 1 else 2 if table[1] > 1 or length * heads > _MAX_BATCH_OR_HEADS else 1
     heads = math.prod(shape[varying:3])
-    if heads > _MAX_BATCH_OR_HEADS or any(size not in (1, whole) for size, whole in zip(table, shape, strict=False)):
+    broadcasts = table[0] in (1, batch) and table[1] in (1, length) and table[2] in (1, shape[2])
+    if heads > _MAX_BATCH_OR_HEADS or not broadcasts:
         return None
     cos, sin = (each.expand(*shape[:varying], *each.shape[varying:]).reshape(1, -1, 1, width) for each in (cos, sin))
     return _launch(x.reshape(1, -1, heads, width), cos, sin, interleaved, dtype).reshape(shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,25 @@ import torch
 import torch_npu
 from torch._dynamo import trace_rules
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    TorchInGraphFunctionVariable,
+)
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import PythonModuleVariable
 
-from npu_compat.ascend import chips
+from npu_compat.ascend.torch_private import WRAPPED_METHODS
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.names import Alias
 
 
 def apply(edits: Edits) -> None:
+    # Under a torch function mode, as in transformers' masks, dynamo meets the methods that our wrappers hide.
+    methods = trace_rules.get_tensor_method.__wrapped__
+    edits.set(trace_rules, "get_tensor_method", functools.cache(lambda: methods().union(WRAPPED_METHODS.values())))
     # Dynamo's rules name torch's functions and cache the objects, which may be the ones from before our patches.
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
@@ -37,12 +45,7 @@ def apply(edits: Edits) -> None:
     for table in (folded, guarded):
         edits.set_item(table, torch.cuda.current_device, None)
     # The fused kernels ask about the chip and give notices. Dynamo calls these once while tracing, with no graph break.
-    about_the_chip = (
-        chips.has_fused_operators.__wrapped__,
-        chips.takes.__wrapped__,
-        torch_npu.npu.is_jit_compile_false,
-    )
-    for function in (*about_the_chip, torch.amp.is_autocast_available, routes.fallback):
+    for function in (torch_npu.npu.is_jit_compile_false, torch.amp.is_autocast_available, routes.fallback):
         edits.set(function, "_dynamo_marked_constant", True)
     edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
     edits.wrap(VariableBuilder, "_wrap", _taking_an_alias_as_text)
