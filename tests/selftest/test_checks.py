@@ -3,12 +3,16 @@
 import importlib
 import inspect
 import pkgutil
+import sys
 
 import pytest
 import torch
 import torch_npu  # noqa: F401
 
+from npu_compat.core import routes
+from npu_compat.kernels.checked import Fusion
 from npu_compat.selftest import checks, plan
+from npu_compat.selftest.checks import model
 from npu_compat.selftest.checks.common import Setting, measure
 from npu_compat.selftest.results import Measure, Skip
 
@@ -118,6 +122,8 @@ FAULTS = [
     ("attention.many_spans", f"{FORWARD}_grad", given(softmax_sum=lambda total: total * 2)),
     ("attention.flash_attn_varlen", FORWARD, returning(token_major)),
     ("attention.kv_cache", DECODE, given(scale=lambda scale: 1.0)),
+    ("experts.stacked_weights", "npu_grouped_matmul", given(group_list=lambda counts: counts.roll(1))),
+    ("graphs.changing_lengths", DECODE, NO_MASK),
     ("training.save_and_reload", FORWARD, NO_MASK),
 ]
 
@@ -138,6 +144,20 @@ def test_a_right_answer_by_the_slow_route_is_a_failure(monkeypatch, tmp_path):
     monkeypatch.setattr("npu_compat.attention.operators.fallback_reason", lambda *arguments: "this test")
     with pytest.warns(UserWarning, match="in chunks"):
         assert [each.what for each in broken_measures("attention.causal", tmp_path)] == [f"it ran on {FORWARD}"]
+
+
+@pytest.mark.filterwarnings("ignore:npu_compat")
+def test_a_fusion_that_was_switched_off_fails_the_model_check(monkeypatch, tmp_path):
+    monkeypatch.setattr(routes, "FUSIONS", {})
+    faulty = Fusion("faulty", "norm", torch.neg, torch.abs)
+    faulty(torch.ones(2, device="cuda"))
+    assert [each.what for each in broken_measures("model.mixtral", tmp_path)] == ["no fusion was switched off"]
+
+
+def test_without_transformers_the_model_check_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(Skip, match="transformers is not installed"):
+        list(model.llama(None))
 
 
 def test_a_loss_scale_that_is_never_removed_is_seen(monkeypatch, tmp_path):

@@ -20,6 +20,7 @@ _ON_EACH_CARD = {
     "graphs": "replay changing_lengths",
     "rules": "table",
     "training": "save_and_reload",
+    "model": "llama mixtral",
     "video": "frames",
 }
 _OVER_ALL_CARDS = {"collectives": "all_reduce float64_sum broadcast all_gather reduce_scatter all_to_all send_recv ddp"}
@@ -30,7 +31,7 @@ def _names(groups: dict[str, str]) -> tuple[str, ...]:
 
 
 CHECKS = _names(_ON_EACH_CARD) + _names(_OVER_ALL_CARDS)
-BENCHMARKS = ("bench.matmul_speed", "bench.attention_speed", "bench.all_reduce_speed")
+BENCHMARKS = _names({"bench": "matmul_speed attention_speed dense_step_speed experts_step_speed all_reduce_speed"})
 GROUPS = (*_ON_EACH_CARD, *_OVER_ALL_CARDS)
 
 

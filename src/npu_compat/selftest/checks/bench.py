@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from npu_compat.attention import fused_attention
-from npu_compat.selftest.checks import dense
+from npu_compat.kernels import checked
+from npu_compat.selftest.checks import dense, model
 from npu_compat.selftest.checks.common import TOLERANCES, Setting, Yields, half_dtype, measure, random
 from npu_compat.selftest.results import Figure
 
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 16, 4, 128
+_STEP_SIZES = {"vocab_size": 32000, "num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
 def _seconds(work: Callable[[], object], setting: Setting) -> float:
@@ -84,6 +88,50 @@ def attention_speed(setting: Setting) -> Yields:
             yield Figure(f"{label}, peak memory", (torch.cuda.max_memory_allocated() - before) / 2**20, "MiB")
     if not importlib.util.find_spec("transformers"):
         yield "transformers is not installed, so its path is left out"
+
+
+def _step_speed(setting: Setting, family: str, **sizes: int) -> Yields:
+    """Forward and backward, then one more token after that prompt. The losses must agree, or the times mean nothing."""
+    length = 16 if setting.is_emulated else 2048
+    with torch.device("cuda"):
+        network = model.language_model(family, **sizes | (model.SMALL if setting.is_emulated else {}))
+    network.to(half_dtype())
+    tokens = torch.randint(network.config.vocab_size, (1, length)).to("cuda")
+
+    def train() -> Tensor:
+        network.zero_grad()
+        loss: Tensor = network(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        return loss.detach()
+
+    def decode(cache: Any) -> None:
+        model.next_logits(network, tokens[:, :1], cache)
+        cache.crop(-1)
+
+    losses = {}
+    for way, context in (("unfused", checked.suspended), ("fused", contextlib.nullcontext)):
+        with context():
+            network.train()
+            losses[way], label = train().cpu(), f"{way} training step of {length} tokens"
+            torch.cuda.reset_peak_memory_stats()
+            yield Figure(label, _seconds(train, setting) * 1e3, "ms")
+            yield Figure(f"{label}, peak memory", torch.cuda.max_memory_allocated() / 2**20, "MiB")
+            with torch.no_grad():
+                seconds = _seconds(functools.partial(decode, model.cache_of(network, tokens)), setting)
+            yield Figure(f"{way} decoding step", seconds * 1e3, "ms")
+    yield measure("fused loss against unfused", losses["fused"], losses["unfused"], TOLERANCES[half_dtype()])
+    yield from model.fusions_stayed_on()
+
+
+def dense_step_speed(setting: Setting) -> Yields:
+    """Four layers of Llama 3 8B, with a quarter of its vocabulary."""
+    return _step_speed(setting, "Llama", **_STEP_SIZES, hidden_size=4096, intermediate_size=14336)
+
+
+def experts_step_speed(setting: Setting) -> Yields:
+    """Four layers with experts of the size of Qwen3-30B-A3B's, and half as many."""
+    experts = {"num_local_experts": 16 if setting.is_emulated else 64, "num_experts_per_tok": 8}
+    return _step_speed(setting, "Mixtral", **_STEP_SIZES, **experts, hidden_size=2048, intermediate_size=768)
 
 
 def all_reduce_speed(setting: Setting) -> Yields:
