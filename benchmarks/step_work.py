@@ -1,0 +1,315 @@
+"""The work that a transformers model hands to the card: under transfer_to_npu, ported by hand, and under npu_compat.
+
+    npu-compat run --emulate=1 -- python benchmarks/step_work.py [--json] [--models llama,qwen3]
+
+transfer_to_npu and npu_compat run the model unchanged. The hand port runs on bare torch_npu, and replaces the norms,
+rotary embedding, MLPs and transformers 5's experts by their names. Each of the three has a process of its own.
+
+A layer's work is that of two layers minus that of one, in bf16, for 256 tokens, after a warm-up. Widths are about a
+sixteenth of the real model's. A launch is one operator call that reaches the emulated CANN, and its bytes are its
+operands plus its results. Work inside a CANN operator is not seen. These are counts, and say nothing of speed.
+
+The last table times the host alone: every kernel in it is replaced by one that returns at once.
+"""
+
+import argparse
+import contextlib
+import importlib
+import itertools
+import json
+import math
+import os
+import sys
+import time
+import timeit
+
+import torch
+import torch_npu
+import transformers
+from overhead import LAYERS, start
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+WAYS = {"transfer_to_npu": "transfer_to_npu", "hand port": "bare", "npu_compat": "npu_compat"}
+TOKENS, MIB = 256, 2**20
+TEXT = {"vocab_size": 64, "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32}
+EXPERTS = {"hidden_size": 128, "moe_intermediate_size": 48, "num_experts": 128, "num_experts_per_tok": 8}
+VISION = {"hidden_size": 80, "intermediate_size": 214, "num_heads": 2, "patch_size": 2, "out_hidden_size": 16}
+VISION |= {"window_size": 8, "fullatt_block_indexes": []}
+MODELS = {
+    "llama": ("LlamaModel", TEXT | {"intermediate_size": 896}),
+    "qwen3": ("Qwen3Model", TEXT | {"intermediate_size": 768}),
+    "qwen3_moe": ("Qwen3MoeModel", TEXT | EXPERTS | {"norm_topk_prob": True}),
+    "qwen2_5_vl": ("Qwen2_5_VisionTransformerPretrainedModel", VISION),
+}
+COLUMNS = ["training launches", "training waits", "training MiB moved", "training peak MiB"]
+COLUMNS += ["decoding launches", "decoding waits", "decoding MiB moved"]
+
+
+GATHERS = ("embedding", "index", "index_select", "gather")  # They read only as much as they write.
+# These do not read their first operand.
+OVERWRITES = ("copy_", "fill_", "zero_", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones")
+
+
+def size(*values):
+    """Bytes on the card. An expanded dimension counts once."""
+    tensors = (t for t in tree_leaves(values) if isinstance(t, torch.Tensor) and not t.is_cpu and t.numel())
+    return sum(
+        t.element_size() * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step) for t in tensors
+    )
+
+
+def card_calls():
+    from npu_compat.emulator import counters
+
+    return counters().calls
+
+
+class BytesMoved(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        before, name = card_calls().total(), func.overloadpacket.__name__
+        result = func(*args, **(kwargs or {}))
+        if card_calls().total() == before:
+            return result
+        written = [value for spec, value in zip(func._schema.arguments, args, strict=False) if spec.is_write]
+        read = size(args[1:], result) if name in GATHERS else size(args[name in OVERWRITES :], kwargs)
+        if name == "matmul_backward" and all(args[3]):  # It is two products, and each reads the gradient.
+            read += size(args[0])
+        elif name == "_grouped_mm" and args[1].dim() == 3:
+            read -= unread_experts(args[1], args[2].cpu().diff(prepend=torch.zeros(1)))
+        elif name == "npu_grouped_matmul" and args[1][0].dim() == 3 and kwargs.get("group_list_type"):
+            read -= unread_experts(args[1][0], kwargs["group_list"].cpu())
+        self.total += read + size(written or result)
+        return result
+
+
+def unread_experts(weight, counts):
+    """The bytes of the experts that got no token."""
+    return size(weight) // len(weight) * int((counts == 0).sum())
+
+
+def work_of(step):
+    """Launches, waits, bytes moved and peak bytes. Bytes take a run of their own, since a mode can change the route."""
+    step()
+    before = torch.npu.memory_allocated()
+    torch.npu.reset_peak_memory_stats()
+    card_calls().clear()
+    step()
+    calls, peak = card_calls().copy(), torch.npu.max_memory_allocated() - before
+    with BytesMoved() as moved:
+        step()
+    waits = calls.pop("host_sync", 0)
+    return [calls.total() + calls["matmul_backward"], waits, moved.total / MIB, peak / MIB]
+
+
+def norm_forward(self, x):
+    return torch_npu.npu_rms_norm(x, self.weight, self.variance_epsilon)[0]
+
+
+def mlp_forward(self, x):
+    return self.down_proj(torch_npu.npu_swiglu(torch.cat((self.gate_proj(x), self.up_proj(x)), -1)))
+
+
+def rotary(q, k, cos, sin):
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    if q.shape[2] > 1:
+        return torch_npu.npu_rotary_mul(q, cos, sin), torch_npu.npu_rotary_mul(k, cos, sin)
+    # A card refuses a decoding step with the heads first.
+    return tuple(torch_npu.npu_rotary_mul(t.transpose(1, 2), cos, sin).transpose(1, 2) for t in (q, k))
+
+
+def vision_rotary(q, k, cos, sin):
+    """In float32, like the original, since the operator would round the tables to the input's dtype."""
+    cos, sin = cos[None, :, None].float(), sin[None, :, None].float()
+    return tuple(torch_npu.npu_rotary_mul(t[None].float(), cos, sin)[0].to(t.dtype) for t in (q, k))
+
+
+def grouped(x, weight, counts, group_type=0):
+    options = {"group_list": counts, "group_list_type": 1, "group_type": group_type, "split_item": 2}
+    return torch_npu.npu_grouped_matmul([x], [weight], **options)[0]
+
+
+class GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, weight, counts):
+        ctx.save_for_backward(rows, weight, counts)
+        return grouped(rows, weight.mT, counts)
+
+    @staticmethod
+    def backward(ctx, grad):
+        rows, weight, counts = ctx.saved_tensors
+        return grouped(grad, weight, counts), grouped(grad.T, rows, counts, group_type=2), None
+
+
+def experts_forward(self, x, indices, probs):
+    counts = torch.histc(indices, self.num_experts, 0, self.num_experts).long()
+    rows, order = torch_npu.npu_moe_token_permute(x, indices)
+    rows = torch_npu.npu_swiglu(GroupedLinear.apply(rows, self.gate_up_proj, counts))
+    return torch_npu.npu_moe_token_unpermute(GroupedLinear.apply(rows, self.down_proj, counts), order, probs)
+
+
+def port_by_hand(home):
+    forwards = {"RMSNorm": norm_forward, "MLP": mlp_forward, "Experts": experts_forward}
+    functions = {"apply_rotary_pos_emb": rotary, "apply_rotary_pos_emb_vision": vision_rotary}
+    for name, value in list(vars(home).items()):
+        for suffix, forward in forwards.items():
+            if name.endswith(suffix) and isinstance(value, type):
+                value.forward = forward
+        if name in functions:
+            setattr(home, name, functions[name])
+
+
+def modelling_module(model):
+    return importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+
+
+def model_work(model, layers):
+    """The figures of COLUMNS, and the model's output."""
+    torch.manual_seed(0)
+    kind, sizes = getattr(modelling_module(model), MODELS[model][0]), MODELS[model][1]
+    is_text = sizes is not VISION
+    network = kind._from_config(kind.config_class(**sizes, **{"num_hidden_layers" if is_text else "depth": layers}))
+    for parameter in network.parameters():  # The rotary frequencies stay in float32, as they do after loading.
+        parameter.data = parameter.data.bfloat16()
+    network.npu()
+    if is_text:
+        inputs, options = [torch.randint(8, 60, (1, TOKENS)).npu()], {"use_cache": False}
+    else:  # Four images.
+        inputs, options = [torch.randn(TOKENS, 24).bfloat16().npu(), torch.tensor([[1, 8, 8]] * 4).npu()], {}
+
+    def output():
+        result = network(*inputs, **options)
+        return getattr(result, "last_hidden_state", result)
+
+    def train():
+        (out := output()).backward(out.detach())
+        network.zero_grad()
+
+    figures = work_of(train)
+    with torch.no_grad():
+        if is_text:
+            cache = network.eval()(*inputs, use_cache=True)[1]
+            figures += work_of(lambda: network(inputs[0][:, :1], None, None, cache, use_cache=True))[:3]
+        return torch.tensor(figures), output()[-4:].float().flatten().tolist()
+
+
+def loss_work(tokens=256, words=32000):
+    """A model that is little more than its output projection, forward and backward."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 0, "num_attention_heads": 1}
+    network = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=words, **sizes)).bfloat16().npu()
+    ids = torch.randint(words, (1, tokens)).npu()
+
+    def train():
+        output = network(ids, labels=ids, use_cache=False)  # A trainer holds the output, and with it the logits.
+        output.loss.backward()
+
+    launches, _, moved, peak = work_of(train)
+    per_logit = MIB / (tokens * words)
+    return {"launches": launches, "bytes moved a logit": moved * per_logit, "peak bytes a logit": peak * per_logit}
+
+
+def host_microseconds(calls=200, rounds=25):
+    """One call of each definition of Llama's, without gradients. It comes last, since it empties the kernels."""
+    llama = modelling_module("llama")
+    config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_attention_heads=1)
+    x, q, table = (torch.randn(*shape, 32).bfloat16().npu() for shape in ((1, 4), (1, 2, 4), (1, 4)))
+    norm, mlp = llama.LlamaRMSNorm(32).bfloat16().npu(), llama.LlamaMLP(config).bfloat16().npu()
+    statements = {
+        "norm": lambda: norm(x),
+        "rotary, of q and k": lambda: llama.apply_rotary_pos_emb(q, q, table, table),
+        "gated MLP": lambda: mlp(x),
+    }
+    times = {}
+    with torch.no_grad():
+        for name, statement in statements.items():
+            statement()
+            with emptied_kernels(statement):
+                seconds = timeit.repeat(statement, timer=time.thread_time, number=calls, repeat=rounds)
+            times[name] = min(seconds) / calls * 1e6
+    return times
+
+
+@contextlib.contextmanager
+def emptied_kernels(statement):
+    """Each operator that the statement launches gives, at once, the result of its last real call."""
+    results = {}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            before, result = card_calls().total(), func(*args, **(kwargs or {}))
+            if card_calls().total() > before:
+                results[func.name()] = result
+            return result
+
+    with Recorder():
+        statement()
+    libraries = {space: torch._C._dispatch_library("IMPL", space, "", __file__, 0) for space in ("aten", "npu")}
+    for name, result in results.items():
+        libraries[name.partition("::")[0]].impl(name, "PrivateUse1", lambda *_, result=result, **__: result, False)
+    card_calls().clear()
+    yield
+    assert not card_calls(), f"{card_calls()} reached the emulator, so its time was counted"
+    for library in libraries.values():
+        library.reset()
+
+
+def measure(way, models):
+    exec(LAYERS[WAYS[way]], {"os": os})
+    if way == "hand port":
+        for model in {*models, "llama"}:
+            port_by_hand(modelling_module(model))
+    results = {"layers": {}, "outputs": {}}
+    for model in models:
+        (one, _), (two, results["outputs"][model]) = (model_work(model, layers) for layers in (1, 2))
+        results["layers"][model] = dict(zip(COLUMNS, (two - one).tolist(), strict=False))
+    return results | {"loss": loss_work(), "host microseconds": host_microseconds()}
+
+
+def in_own_process(way, models):
+    with start(__file__, "--way", way, "--models", ",".join(models)) as process:
+        lines = process.stdout.readlines()
+    if process.returncode:
+        sys.exit(f"measuring {way} failed")
+    return json.loads(lines[-1])
+
+
+def print_table(title, rows):
+    columns = list(next(iter(rows.values())))
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for name, row in rows.items():
+        cells = (f"{row[each]:{'.3g' if row[each] < 100 else '.0f'}}" if each in row else "" for each in columns)
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", type=lambda text: text.split(","), default=list(MODELS))
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--way", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"--models takes {', '.join(MODELS)}, not {', '.join(unknown)}")
+    if options.way:
+        print(json.dumps(measure(options.way, options.models)))
+        return
+    results = {way: in_own_process(way, options.models) for way in WAYS}
+    outputs = {way: results[way].pop("outputs") for way in WAYS}
+    for way, model in itertools.product(WAYS, options.models):
+        actual, expected = (torch.tensor(outputs[each][model]) for each in (way, "transfer_to_npu"))
+        results[way]["layers"][model]["output differs by"] = float((actual - expected).norm() / expected.norm())
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    if options.json:
+        print(json.dumps({"version": 1, **versions, "ways": results}, indent=2))
+        return
+    print("Emulated card, torch {torch}, transformers {transformers}".format(**versions))
+    print_table(
+        "One layer", {f"{each}, {way}": results[way]["layers"][each] for each in options.models for way in WAYS}
+    )
+    print_table("Projection and loss", {way: results[way]["loss"] for way in WAYS})
+    print_table("Host microseconds a call", {way: results[way]["host microseconds"] for way in WAYS})
+
+
+if __name__ == "__main__":
+    main()
