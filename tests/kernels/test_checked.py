@@ -92,7 +92,12 @@ def test_a_model_survives_a_wrong_operator(operator, monkeypatch):
         forward = RMSNorm.forward.__wrapped__
 
     real = getattr(torch.ops.npu, operator)
-    monkeypatch.setattr(torch.ops.npu, operator, lambda *args: tuple(1.01 * each for each in real(*args)))
+
+    def wrong(*args):
+        return tuple(1.01 * each for each in real(*args))
+
+    wrong.default = real.default  # The emulator reads the schema there.
+    monkeypatch.setattr(torch.ops.npu, operator, wrong)
     with pytest.warns(npu_compat.FallbackWarning, match="Norm gave a .* It is switched off"):
         assert same_as_on_cpu(Norm()) == {}
     assert entry(Norm)["fused"] is False

@@ -14,7 +14,7 @@ import npu_compat
 from graph_support import captured
 from npu_compat.core import routes
 from npu_compat.emulator import counters
-from npu_compat.kernels import experts
+from npu_compat.kernels import checked, experts
 from support import close
 
 needs_grouped_mm = pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no _grouped_mm")
@@ -62,13 +62,22 @@ def test_grouped_mm_is_one_product_without_a_wait_and_names_bad_input():
         torch._grouped_mm(x, weight, offs[:5])
 
 
+@needs_grouped_mm
+@pytest.mark.filterwarnings("error:npu_compat")
+def test_autocast_leaves_grouped_mm_in_float32():
+    x, weight, offs = torch.randn(4, 8), torch.randn(2, 8, 8), torch.tensor([4, 4], dtype=torch.int32)
+    with torch.autocast("cuda", torch.bfloat16), checked.suspended():
+        close(torch._grouped_mm(x.cuda(), weight.cuda(), offs.cuda()), x @ weight[0])
+
+
 class Expert(nn.Module):
     def __init__(self):
         super().__init__()
         self.a, self.b, self.c = (nn.Linear(*sizes, bias=False) for sizes in ((8, 6), (6, 8), (8, 6)))
+        self.act = F.silu
 
     def forward(self, x):
-        return self.b(self.a(x) * F.silu(self.c(x)))
+        return self.b(self.a(x) * self.act(self.c(x)))
 
 
 class Layer(nn.Module):
@@ -169,11 +178,25 @@ def _bias(layer):
     layer.experts[2].c.bias = nn.Parameter(layer.experts[2].c.weight.new_ones(6))
 
 
-@pytest.mark.parametrize("change", [_hook, _adapter, _bias])
+def _activation(layer):
+    layer.experts[3].act = F.relu
+
+
+@pytest.mark.parametrize("change", [_hook, _adapter, _bias, _activation])
 def test_an_expert_that_was_changed_is_called_as_it_is(change):
     routes.FUSIONS.clear()
     assert not agrees(Layer(), change=change)["npu_grouped_matmul"]
     assert not npu_compat.report()["fusions"]["Layer"]["fused"]
+
+
+def test_the_report_names_a_loop_of_another_form():
+    class Dense(Layer):
+        def forward(self, x):
+            for expert in self.experts:
+                x = expert(x)
+            return x
+
+    assert "not the plain weighted sum" in npu_compat.report()["fusions"]["Dense"]["why"]
 
 
 def test_a_captured_layer_follows_the_routing():

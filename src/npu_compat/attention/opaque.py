@@ -1,4 +1,4 @@
-"""The operator that stands for a whole attention call in a compiled graph. `tracing.one_operator` leads here."""
+"""The operator that stands for a whole attention call, or for a fused layer, in a compiled graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from npu_compat.ascend import tracer
 from npu_compat.attention import host_copies
-from npu_compat.core import routes
 from npu_compat.kernels.precision import autocast_dtype
 
 _TENSOR, _SIZE = object(), object()  # These mark the arguments that are inputs of the graph.
@@ -52,9 +51,6 @@ def call(function: Callable[..., Any], describe: Callable[..., Any], args: Any, 
     # With its seed as an input the operator is a pure function, which the compiler may run twice.
     seed = torch.randint(2**62, (), device="cpu") if is_random else None
     out, *others = _forward(_CALLS.index(traced), tensors, sizes, seed)
-    if out.requires_grad:
-        why = "in one compiled graph, attention runs its forward again during backward. fullgraph=False avoids that."
-        routes.fallback("costly", "attention in one graph", why)
     return out if isinstance(results, Tensor) else (out, *(other.detach() for other in others))
 
 
@@ -85,7 +81,7 @@ def _run(number: int, tensors: Sequence[Tensor], sizes: Sequence[int], seed: Ten
         return _as_list(_CALLS[number].run(_CALLS[number].function, tensors, sizes))
 
 
-@torch.library.custom_op("npu_compat::attention", mutates_args=())
+@torch.library.custom_op("npu_compat::opaque", mutates_args=())
 def _forward(number: int, tensors: list[Tensor], sizes: list[int], seed: Tensor | None) -> list[Tensor]:
     with torch.no_grad():
         return [result.contiguous() for result in _run(number, tensors, sizes, seed)]
@@ -96,7 +92,7 @@ def _empty_results(number: int, tensors: list[Tensor], sizes: list[int], seed: T
     return _as_list(_CALLS[number].run(_CALLS[number].describe, tensors, sizes)[0])
 
 
-@torch.library.custom_op("npu_compat::attention_backward", mutates_args=())
+@torch.library.custom_op("npu_compat::opaque_backward", mutates_args=())
 def _backward(
     number: int, tensors: list[Tensor], sizes: list[int], seed: Tensor | None, wanted: list[int], grad: Tensor
 ) -> list[Tensor]:

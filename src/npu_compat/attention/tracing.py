@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from npu_compat.ascend import capture, tracer
+from npu_compat.core import routes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -86,4 +87,9 @@ def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo writes this call into its graph without tracing it."""
     from npu_compat.attention import opaque
 
-    return opaque.call(*_FUNCTIONS[name], args, kwargs)
+    results = opaque.call(*_FUNCTIONS[name], args, kwargs)
+    out = results[0] if isinstance(results, tuple) else results
+    if out.requires_grad and tracer.are_fake([out]):
+        why = "in one compiled graph, attention runs its forward again during backward. fullgraph=False avoids that."
+        routes.fallback("costly", "attention in one graph", why)
+    return results

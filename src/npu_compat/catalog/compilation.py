@@ -16,6 +16,13 @@ PATCHES: tuple[Patch, ...] = (
         "Convolutions can be captured in a graph, and attention reads its lengths again after a replay.",
     ),
     Patch(
+        "generate-in-graph",
+        "transformers.generation.utils",
+        "integrations.transformers.generation:obey_compile_config",
+        "`generate` with a static cache and a `compile_config` compiles its decoding step, as it does on CUDA.",
+        since="4.52",
+    ),
+    Patch(
         "dynamo",
         "torch._dynamo",
         "patches.dynamo:apply",

@@ -36,4 +36,11 @@ PATCHES: tuple[Patch, ...] = (
         "The experts of gpt-oss in transformers 4 run on the grouped operators.",
         since="4.55",
     ),
+    Patch(
+        "deepseek-v2-experts",
+        "transformers.models.deepseek_v2.modeling_deepseek_v2",
+        "integrations.transformers.experts:deepseek_v2",
+        "The experts of DeepSeek-V2 in transformers 4 run on the grouped operators.",
+        since="4.54",
+    ),
 )

@@ -54,7 +54,7 @@ class Fusion:
         sample: Callable[..., Sequence[Any]] | None = None,
     ) -> None:
         self._name, self._kind = name, kind
-        self._fused, self._original, self._sample = fused, original, sample
+        self._fused, self.original, self._sample = fused, original, sample
         self._entry = {"kind": kind, "fused": True, "why": None}
         self._checks_left: dict[tuple[torch.dtype, bool], int] = {}
         self.is_off = False
@@ -64,7 +64,7 @@ class Fusion:
             result = None if self.is_off else self._fused(*args)
         else:
             result = None if modes.is_transformed() else self.attempt(*args)
-        return self._original(*args) if result is None else result
+        return self.original(*args) if result is None else result
 
     def attempt(self, *args: Any) -> Tensor | None:
         """The fused result, or None if the caller must run the original code."""
@@ -79,8 +79,8 @@ class Fusion:
             if _is_out_of_memory(error):
                 raise
             with modes.unobserved(), torch.no_grad():
-                self._original(*args)  # If this raises too, the arguments are at fault and the fusion stays on.
-            self._switch_off(f"raised {_summary(error)}")
+                self.original(*args)  # If this raises too, the arguments are at fault and the fusion stays on.
+            self._switch_off(f"raised {summary(error)}")
             return None
         if result is None:
             self._record_declined()
@@ -119,8 +119,8 @@ class Fusion:
         except Exception as error:
             if _is_out_of_memory(error):
                 raise
-            failure = _summary(error)
-        expected = _with_gradients(self._original(*args), leaves)
+            failure = summary(error)
+        expected = _with_gradients(self.original(*args), leaves)
         if failure:
             raise _MismatchError(f"raised {failure}")
         dtypes = [each.dtype for each in (*args, expected[0]) if isinstance(each, Tensor)]
@@ -154,7 +154,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     return "out of memory" in str(error)  # Up to torch_npu 2.9 it is a plain RuntimeError.
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__} ({first_line})"
 

@@ -26,6 +26,8 @@ from torch.fx import GraphModule
 
 from npu_compat.ascend import capture
 from npu_compat.core import routes
+from npu_compat.kernels.checked import summary
+from npu_compat.patches.fusion import compiled
 
 
 def _import_trees() -> Any:
@@ -48,7 +50,7 @@ def npugraphs(model: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 
     def compile_forward(graph: GraphModule, examples: Sequence[Any], is_inference: bool = False) -> _Graphed:
         # Parameters, buffers and tensors marked with mark_static_address are used in place. The rest is copied in.
-        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
         forwards.append(_Graphed(graph, examples, static, None, is_inference))
         return forwards[-1]
 
@@ -62,11 +64,12 @@ def npugraphs(model: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         keep_inference_input_mutations=True,
     )
     try:
+        compiled.fuse(model)
         return compile_(model, inputs)
     except (RestartAnalysis, SkipFrame):  # These are dynamo's own control flow.
         raise
     except Exception as error:
-        _announce(f"tracing failed with {_summary(error)}")
+        _announce(f"tracing failed with {summary(error)}")
         return model.forward
 
 
@@ -140,7 +143,7 @@ class _Graphed:
                 finally:
                     trial.capture_end()
         except Exception as error:
-            self._give_up(f"its capture failed with {_summary(error)}")
+            self._give_up(f"its capture failed with {summary(error)}")
 
     def _give_up(self, reason: str) -> None:
         self._is_eager = True
@@ -152,10 +155,6 @@ def _written_inputs(graph: GraphModule) -> set[int]:
     inputs = graph.graph.find_nodes(op="placeholder")
     copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     return {inputs.index(copy.args[0]) for copy in copies if copy.args[0] in inputs}
-
-
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__} ({str(error).strip().partition(chr(10))[0]})"
 
 
 def _announce(reason: str) -> None:

@@ -13,6 +13,7 @@ SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_hidd
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2}
 SIZES |= {"initializer_range": 0.2}
 ROPE = {"rope_type": "default", "mrope_section": [4, 2, 2]}
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
 FAMILIES = {
     "Mixtral": {"num_local_experts": 8},
     "Qwen2Moe": {"num_experts": 8, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
@@ -20,6 +21,7 @@ FAMILIES = {
     "Olmoe": {"num_experts": 8},
     "Phimoe": {"num_local_experts": 8},
     "Glm4Moe": {"n_routed_experts": 8, "moe_intermediate_size": 16, "first_k_dense_replace": 0},
+    "DeepseekV2": {"n_routed_experts": 8, "moe_intermediate_size": 16, "first_k_dense_replace": 0, **LATENT},
     "GptOss": {"num_local_experts": 8},
     "Qwen3VLMoeText": {"num_experts": 8, "moe_intermediate_size": 16, "rope_scaling": ROPE},
 }
@@ -58,6 +60,22 @@ def test_a_family_gives_the_cpus_result_and_gradients(family):
     actual = gradients(model, model(tokens.cuda()).last_hidden_state)
     assert counters().calls["npu_moe_token_permute"] == 1
     for ours, theirs in zip(actual, gradients(reference, reference(tokens).last_hidden_state), strict=True):
+        close(ours, theirs, 1e-3)
+
+
+@pytest.mark.filterwarnings("error:npu_compat.*experts")
+def test_lora_on_stacked_expert_weights():
+    import peft
+
+    adapter = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    reference, tokens = peft.get_peft_model(on_cpu(build("GptOss")), adapter), torch.tensor([[3, 9, 4]])
+    model = peft.get_peft_model(build("GptOss"), adapter)
+    model.load_state_dict(reference.state_dict())
+    model.cuda().requires_grad_()(tokens.cuda())
+    counters().reset()
+    actual = gradients(model, model(tokens.cuda())[0])
+    assert counters().calls["npu_moe_token_permute"] == 1  # A second one would be the first-call check again.
+    for ours, theirs in zip(actual, gradients(reference.requires_grad_(), reference(tokens)[0]), strict=True):
         close(ours, theirs, 1e-3)
 
 

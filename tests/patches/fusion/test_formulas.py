@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from fusion_support import WIDTH, GatedMLP, RMSNorm, card_calls, entry, fused_calls, rotate_half, same_as_on_cpu
 from npu_compat.core import routes
-from npu_compat.patches.fusion import recognise
+from npu_compat.patches.fusion import questions
 from support import close
 
 NORM = {"npu_rms_norm": 1}
@@ -198,14 +198,14 @@ def test_the_activation_decides(act, expected):
     del module.act
     module.act = act
     assert same_as_on_cpu(module, 3 * torch.randn(2, 3, WIDTH), tolerance=1e-5) == expected
-    assert recognise.is_silu(act) == ("npu_swiglu" in expected)
+    assert questions.is_silu(act) == ("npu_swiglu" in expected)
 
 
 def test_the_projections_of_a_plain_swiglu_are_found():
     module, x = GatedMLP(), torch.zeros(1, WIDTH)
-    assert recognise.gated_mlp(module, x) == (module.gate, module.up, module.down)
-    assert recognise.gated_mlp(GatedMLP(nn.GELU()), x) is None
-    assert recognise.gated_mlp(mlp_of(lambda m, x: m.down(m.act(m.gate(x)) * m.up(2 * x))), x) is None
+    assert questions.swiglu_projections(module, x) == ["gate", "up", "down"]
+    assert questions.swiglu_projections(GatedMLP(nn.GELU()), x) is None
+    assert questions.swiglu_projections(mlp_of(lambda m, x: m.down(m.act(m.gate(x)) * m.up(2 * x))), x) is None
 
 
 def test_a_gate_that_broadcasts_takes_the_plain_formula():

@@ -94,7 +94,8 @@ def grouped_matmul(
     _check(split_item in (None, 0, 1, 2, 3) and group_list_type in (None, 0, 1), "bad split_item or group_list_type")
     _check_operands(x, weight, bias or (), group_type)
     _check(not isinstance(output_dtype, torch.dtype) or output_dtype == x[0].dtype, "the result has the dtype of x")
-    is_joined, biases = split_item in (2, 3), bias or [None] * len(weight)
+    is_joined = split_item in (2, 3)
+    biases: Sequence[Any] = bias or [None for _ in weight]
 
     if len(x) > 1 or group_type == _NO_GROUPS:
         _check(len(x) == len(weight) and group_type != _GROUPS_OF_K, "each x takes one weight")
@@ -111,7 +112,8 @@ def grouped_matmul(
         return [torch.stack([_product(rows[:, group], weight[0][group]) for group in groups])]
     if len(weight) == 1:  # Only this form may leave rows unused, by aclnnGroupedMatmulV4's manual.
         _check(weight[0].dim() == 3 and is_joined, "a single weight has three dimensions, and a single result")
-        weight, biases = weight[0].unbind(), bias[0].unbind() if bias else [None] * len(weight[0])
+        weight = weight[0].unbind()
+        biases = bias[0].unbind() if bias else [None for _ in weight]
     else:
         _check(all(t.dim() == 2 for t in weight), "the weights of a list have two dimensions")
         is_rehearsal = torch_npu.npu.is_current_stream_capturing()  # Then group_list has no values yet.

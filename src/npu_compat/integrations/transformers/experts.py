@@ -1,8 +1,7 @@
-"""transformers' experts whose weights are stacked in one parameter: all those of version 5, and two of version 4.57."""
+"""transformers' experts: all those of version 5, and the three of version 4.57 that have no loop of the usual form."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from npu_compat.ascend import modes
 from npu_compat.core.edits import Edits
@@ -17,7 +17,8 @@ from npu_compat.core.table import Skip
 from npu_compat.kernels import activation, experts, is_fusable
 from npu_compat.kernels.checked import Fusion
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.patches.fusion import recognise
+from npu_compat.patches.experts import lists
+from npu_compat.patches.fusion import questions
 
 _Forward = Callable[[Any, Tensor, Tensor, Tensor], Any]  # It takes the module, tokens, their experts and probs.
 _PARAMETERS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
@@ -32,32 +33,29 @@ def _checked(fused: _Forward, original: _Forward) -> _Forward:
             return None
         if torch.compiler.is_compiling():
             return None if any(each.is_off for each in fusions.values()) else fused(module, x, indices, probs)
-        if type(module) not in fusions:
+        kind = type_before_parametrizations(module)  # PEFT's LoRA makes a new subclass for each call.
+        if kind not in fusions:
             routes = (functools.partial(_with_weights, each) for each in (fused, original))
-            fusions[type(module)] = Fusion(type(module).__name__, "experts", *routes, experts.first_tokens)  # type: ignore[call-arg]
+            fusions[kind] = Fusion(kind.__name__, "experts", *routes, experts.first_tokens)  # type: ignore[call-arg]
         weights = [getattr(module, name, None) for name in _PARAMETERS]
-        return None if modes.is_transformed() else fusions[type(module)].attempt(x, indices, probs, module, *weights)
+        return None if modes.is_transformed() else fusions[kind].attempt(x, indices, probs, module, *weights)
 
     return attempt
 
 
 def _with_weights(forward: _Forward, x: Tensor, indices: Tensor, probs: Tensor, module: Any, *weights: Any) -> Any:
-    """The check differentiates by detached weights, which a shallow copy of the module is given."""
-    given = dict(zip(_PARAMETERS, weights, strict=True))
-    if any(getattr(module, name, None) is not weight for name, weight in given.items()):
-        module = copy.copy(module)
-        vars(module).update({name: weight for name, weight in given.items() if weight is not None})
-    return forward(module, x, indices, probs)
-
-
-_is_silu = functools.lru_cache(256)(recognise.is_silu)
+    """Runs on a shallow copy with these weights: the check detaches them, and a parametrisation has computed them."""
+    twin: Any = object.__new__(type_before_parametrizations(module))
+    vars(twin).update(vars(module))
+    vars(twin).update({name: weight for name, weight in zip(_PARAMETERS, weights, strict=True) if weight is not None})
+    return forward(twin, x, indices, probs)
 
 
 def _gated(module: Any, both: Tensor, own_formula: Callable[[Tensor], Tensor]) -> Tensor:
     """`act_fn` of the first half times the second, in one launch if that is SiLU."""
     act = module.act_fn
     is_plain = not torch.compiler.is_compiling() and not (isinstance(act, torch.nn.Module) and experts.is_hooked(act))
-    result = activation.gated(both) if is_plain and _is_silu(act) else None
+    result = activation.gated(both) if is_plain and questions.is_silu(act) else None
     return own_formula(both) if result is None else result
 
 
@@ -116,11 +114,28 @@ def gpt_oss(edits: Edits) -> None:
     _fuse_version_4(edits, "gpt_oss", "GptOssExperts", gate, ("router_indices", "routing_weights"))
 
 
-def _fuse_version_4(edits: Edits, model: str, name: str, gate: Callable[..., Tensor], order: tuple[str, str]) -> None:
-    """These take routing weights for every expert, zero outside the top k. In inference they run every expert."""
+def deepseek_v2(edits: Edits) -> None:
+    """Its loop sorts the tokens by expert, which is not the form that `patches.experts.loops` finds."""
+
+    def grouped_first(own_loop: _Forward) -> _Forward:
+        def moe(self: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weight: Tensor) -> Any:
+            out = None if self.ep_rank else lists.mix(self, hidden_states, topk_ids, topk_weight)
+            return own_loop(self, hidden_states, topk_ids, topk_weight) if out is None else out
+
+        return moe
+
+    edits.wrap(_class_of_version_4("deepseek_v2", "DeepseekV2MoE"), "moe", grouped_first)
+
+
+def _class_of_version_4(model: str, name: str) -> Any:
     if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
         raise Skip("transformers 5 runs these experts through its registry")
-    cls = getattr(sys.modules[f"transformers.models.{model}.modeling_{model}"], name)
+    return getattr(sys.modules[f"transformers.models.{model}.modeling_{model}"], name)
+
+
+def _fuse_version_4(edits: Edits, model: str, name: str, gate: Callable[..., Tensor], order: tuple[str, str]) -> None:
+    """These take routing weights for every expert, zero outside the top k. In inference they run every expert."""
+    cls = _class_of_version_4(model, name)
     own_forward = cls.forward
 
     def fused(module: Any, x: Tensor, indices: Tensor, probs: Tensor) -> Tensor | None:

@@ -13,6 +13,7 @@ from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
 from npu_compat.kernels import experts, is_fusable
 from npu_compat.kernels.checked import Fusion
+from npu_compat.kernels.precision import without_autocast
 
 
 def apply(edits: Edits) -> None:
@@ -27,10 +28,8 @@ def apply(edits: Edits) -> None:
 
     def kernel(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
         _check(a, b, offs, bias, out_dtype)
-        if offs is None:
-            return torch.bmm(a, b)
-        with torch.no_grad():
-            return fusions[a.dim(), b.dim()](a, b, offs)
+        with torch.no_grad(), without_autocast(a):  # On CUDA, autocast has no rule for this operator.
+            return torch.bmm(a, b) if offs is None else fusions[a.dim(), b.dim()](a, b, offs)
 
     dispatcher.library_until_undone(edits, "aten").impl(operators[0], kernel, "PrivateUse1")
 

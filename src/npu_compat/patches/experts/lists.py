@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,19 +10,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules import module as module_hooks
 
-from npu_compat.ascend import capture, modes
+from npu_compat.ascend import modes
 from npu_compat.attention.tracing import never_traced
 from npu_compat.kernels import PLAIN_TYPES, activation, experts, is_fusable
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.patches.fusion import recognise
+from npu_compat.patches.fusion import questions
 
 # For a few tokens, the loop reads less than a stacked copy of this many bytes would.
 _MOST_BYTES_STACKED_FOR_FEW_TOKENS = 2**28
 
 _fusions: dict[type, Fusion] = {}
-# For each list, the types that make up an expert, and the names of its gate, up and down projections.
-_recognised: weakref.WeakKeyDictionary[nn.Module, tuple[list[type], list[str] | None]] = weakref.WeakKeyDictionary()
 
 
 @never_traced
@@ -51,36 +48,15 @@ def _weights(block: Any, x: Tensor) -> list[Tensor] | None:
     if module_hooks._global_forward_hooks or module_hooks._global_forward_pre_hooks:
         return None
     weights: list[Any] = []
-    types: list[type] = []
     for expert in listed:
-        if expert is None:
+        if expert is None or experts.is_hooked(expert) or not (names := questions.swiglu_projections(expert, x)):
             return None
-        children: Any = expert._modules
-        parts = (expert, *children.values())
-        if any(map(experts.is_hooked, parts)):
-            return None
-        if not types:
-            types = list(map(type, parts))
-            if not (names := _projections(listed, types, x)):
-                return None
-        elif list(map(type, parts)) != types:
-            return None
-        for name in names or ():
-            linear = children[name]
+        for name in names:
+            linear: Any = expert._modules[name]
             weights.append(linear.weight)
-            if linear.bias is not None or type(weights[-1]) not in PLAIN_TYPES:
+            if experts.is_hooked(linear) or linear.bias is not None or type(weights[-1]) not in PLAIN_TYPES:
                 return None
     return weights
-
-
-def _projections(listed: nn.ModuleList, types: list[type], x: Tensor) -> list[str] | None:
-    if _recognised.get(listed, [None])[0] != types:
-        if capture.is_capturing():
-            return None
-        found = recognise.gated_mlp(listed[0], x[:1].detach()) or ()
-        names = [name for part in found for name, child in listed[0].named_children() if child is part]
-        _recognised[listed] = types, names if [type(part) for part in found] == [nn.Linear] * 3 else None
-    return _recognised[listed][1]
 
 
 def _fused(x: Tensor, indices: Tensor, probs: Tensor, *weights: Tensor) -> Tensor | None:

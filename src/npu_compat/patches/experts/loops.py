@@ -14,6 +14,7 @@ A loop is taken only if it is made of a few indexing operations, and computes th
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 from types import CodeType, FunctionType, SimpleNamespace
@@ -23,7 +24,6 @@ import torch
 
 from npu_compat.core.edits import Edits
 from npu_compat.kernels.checked import record_unfused
-from npu_compat.patches.experts import lists
 from npu_compat.patches.fusion import classes
 
 _MIX, _MIXED = "_npu_compat_mix_experts", "_npu_compat_mixed"
@@ -50,13 +50,17 @@ def apply(edits: Edits) -> None:
 
 def _visit(edits: Edits, cls: type) -> None:
     for method in list(vars(cls).values()):
-        if type(method) is FunctionType and {"experts", "one_hot", "index_add_"} <= set(method.__code__.co_names):
-            if _MIX not in method.__code__.co_names and (code := _with_fused_experts(method)):
-                edits.on_undo(functools.partial(setattr, method, "__code__", method.__code__))
-                method.__globals__[_MIX] = lists.mix  # It stays, since another thread may be inside the method.
-                method.__code__ = code
-            elif _MIX not in method.__code__.co_names:
-                record_unfused(cls.__name__, "experts", "its loop over the experts is not the plain weighted sum")
+        names = set(method.__code__.co_names) if type(method) is FunctionType else set()
+        if "experts" not in names or _MIX in names or method.__name__.startswith(("__", "_init")):
+            continue
+        if {"one_hot", "index_add_"} <= names and (code := _with_fused_experts(method)):
+            from npu_compat.patches.experts import lists  # It brings the tracer, which most jobs need only later.
+
+            edits.on_undo(functools.partial(setattr, method, "__code__", method.__code__))
+            method.__globals__[_MIX] = lists.mix  # It stays, since another thread may be inside the method.
+            method.__code__ = code
+        elif any(each.opname == "FOR_ITER" for each in dis.get_instructions(method)):
+            record_unfused(cls.__name__, "experts", "its loop over the experts is not the plain weighted sum")
 
 
 def _with_fused_experts(method: FunctionType) -> CodeType | None:

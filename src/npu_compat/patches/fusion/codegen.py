@@ -39,9 +39,9 @@ def variant_of(graph: Graph, steps: Sequence[Node]) -> Callable[..., Any]:
     return _define(graph, "variant", graph.parameters, [*graph.guards, *body])
 
 
-def refusal_of(graph: Graph, report: Callable[[], None]) -> Callable[..., Any]:
-    body = [f"{graph.name_of(report)}()", "return NotImplemented"]
-    return _define(graph, "refusal", graph.parameters, [*graph.guards, *body])
+def guarded(graph: Graph, action: Callable[[], Any]) -> Callable[..., Any]:
+    """A variant that tests the guards, and then returns what `action` gives instead of running the graph."""
+    return _define(graph, "guarded", graph.parameters, [*graph.guards, f"return {graph.name_of(action)}()"])
 
 
 def _define(graph: Graph, name: str, parameters: Sequence[str], lines: Sequence[str]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ ENABLED: dict[str, bool] = {}
 # A variant returns this if its guards fail, and NotImplemented if they hold and the function keeps its own code.
 MISS: Any = object()
 # An attribute or argument that changes at every call would otherwise be traced for ever.
-_MOST_VARIANTS = 32
+MOST_VARIANTS = 32
 
 _DEFINITIONS: weakref.WeakKeyDictionary[FunctionType, Definition] = weakref.WeakKeyDictionary()  # By wrapper.
 _postponed: dict[Hashable, Callable[[], None]] = {}
@@ -45,7 +45,7 @@ class Definition:
         return NotImplemented
 
     def _trace(self, arguments: tuple[Any, ...]) -> Any:
-        if not ENABLED or self._traces >= _MOST_VARIANTS or torch.compiler.is_compiling() or modes.is_transformed():
+        if not ENABLED or self._traces >= MOST_VARIANTS or torch.compiler.is_compiling() or modes.is_transformed():
             return NotImplemented
         from npu_compat.patches.fusion import recognise
 
@@ -131,6 +131,11 @@ def _wrapper_of(function: FunctionType, name: str, kind: str) -> FunctionType:
     return wrapper
 
 
+def _put_back(owner: object, name: str, wrapper: FunctionType, original: FunctionType) -> None:
+    if getattr(owner, name, None) is wrapper:
+        setattr(owner, name, original)
+
+
 class Wrappers:
     """Puts the wrappers of one patch in place. Undoing leaves alone whatever has replaced one since."""
 
@@ -142,7 +147,7 @@ class Wrappers:
         if definition_of(function := vars(cls)["forward"]) is None:
             wrapper = _wrapper_of(function, f"{cls.__module__}.{cls.__qualname__}", self._kind)
             type.__setattr__(cls, "forward", wrapper)
-            self._edits.on_undo(lambda: vars(cls).get("forward") is wrapper and setattr(cls, "forward", function))
+            self._edits.on_undo(functools.partial(_put_back, cls, "forward", wrapper, function))
 
     def wrap_global(self, space: dict[str, Any], name: str) -> None:
         if definition_of(function := space[name]) is None:
@@ -155,7 +160,7 @@ class Wrappers:
     def wrap_cell(self, cell: CellType) -> None:
         if definition_of(function := cell.cell_contents) is None:
             wrapper = cell.cell_contents = self._wrapper(function)
-            self._edits.on_undo(lambda: cell.cell_contents is wrapper and setattr(cell, "cell_contents", function))
+            self._edits.on_undo(functools.partial(_put_back, cell, "cell_contents", wrapper, function))
 
     def postpone(self, key: Hashable, action: Callable[[], None]) -> None:
         """Run `action` when some definition is next traced."""

@@ -128,7 +128,7 @@ class _Half(NamedTuple):
     """Half of the channels of `whole`: the first or second members of its pairs."""
 
     whole: Node
-    index: int
+    member: int
     interleaved: bool
 
 
@@ -188,7 +188,7 @@ def _joined(node: Any) -> tuple[Any, Any, bool] | None:
     interleaved = joint is not node
     if not _is(joint, "stack" if interleaved else "cat") or len(parts := joint.argument(0, "tensors")) != 2:
         return None
-    if interleaved and node.shape != (*joint.shape[:-2], 2 * joint.shape[-2]):
+    if interleaved and not (joint.shape and node.shape == (*joint.shape[:-2], 2 * joint.shape[-2])):
         return None
     dim = joint.argument(1, "dim", joint.kwargs.get("axis"))
     return (parts[0], parts[1], interleaved) if _is_last(dim, joint) else None
@@ -218,8 +218,9 @@ def _match_rotate_half(root: Node) -> Match | None:
                 continue
             if _whole(joined[1], joined[0].args[0], joined[2]) is x:
                 # A sum has the memory layout of its first term.
-                kernel = (rotary.fused_rotary,) if straight is root.args[0] else (_contiguous, rotary.fused_rotary)
-                return Match(functools.partial(*kernel, interleaved=joined[2], dtype=root.dtype), (x, cos, sin))
+                kernel = functools.partial(rotary.fused_rotary, interleaved=joined[2], dtype=root.dtype)  # type: ignore[arg-type]
+                is_first = straight is root.args[0]
+                return Match(kernel if is_first else functools.partial(_contiguous, kernel), (x, cos, sin))
     return None
 
 

@@ -31,6 +31,10 @@ class Node:
     def operands(self) -> list[Node]:
         return list(nodes_in((self.args, self.kwargs)))
 
+    def become_cast(self) -> None:
+        """Every spelling of a change of dtype takes this one form."""
+        self.op, self.method, self.args, self.kwargs = "cast", "to", (self.args[0], self.dtype), {}
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -164,6 +164,11 @@ def is_instance(value: Any, kinds: Any) -> bool:
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if type(value) is tuple else (value,)
+
+
+def writes(op: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the arguments make an operator, which is otherwise pure, change a tensor in place."""
+    return bool(kwargs.get("inplace") or "out" in kwargs or (op == "silu" and any(args[1:])))
 
 
 def operator_name(function: Any) -> str | None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
 
 from npu_compat.ascend import capture, chips, modes
 from npu_compat.kernels.checked import Fusion, record_unfused
@@ -41,25 +39,45 @@ def variant(definition: Definition, arguments: Sequence[Any]) -> Callable[..., A
         return None
     except Exception as error:
         why = f"tracing it raised {type(error).__name__}"
-    return codegen.refusal_of(graph, functools.partial(record_unfused, definition.name, definition.kind, why))
+
+    def refuse() -> Any:
+        record_unfused(definition.name, definition.kind, why)
+        return NotImplemented
+
+    return codegen.guarded(graph, refuse)
+
+
+class Found(NamedTuple):
+    fusion: Fusion
+    operands: tuple[Node, ...]
+    steps: list[Node]
+    """The nodes that the fusion computes in one go."""
+
+
+def _outcomes(graph: Graph) -> set[Node]:
+    return {*nodes_in(graph.result), *(node for node in graph.nodes if node.is_effect)}
+
+
+def fusions_in(graph: Graph, name_of_kind: Callable[[str], str]) -> dict[Node, Found]:
+    """Each formula by its last node. The search runs backwards, so that it takes the largest."""
+    live, fusions = _outcomes(graph), {}
+    for node in reversed(graph.nodes):
+        if node in live:
+            if found := _fusion_at(graph, node, name_of_kind):
+                fusions[node] = found
+            live.update(found.operands if found else node.operands)
+    return fusions
 
 
 def _fused_steps(graph: Graph, name: str) -> list[Node]:
-    """Replaces each formula by its fusion, largest first, and returns the nodes that are still needed."""
-    live = {*nodes_in(graph.result), *(node for node in graph.nodes if node.is_effect)}
-    fusions: dict[Node, tuple[Fusion, tuple[Node, ...]]] = {}
-    for node in reversed(graph.nodes):
-        if node in live:
-            if found := _fusion_at(graph, node, name):
-                fusions[node] = found
-            live.update(found[1] if found else node.operands)
-    if not fusions:
+    """Replaces each formula by its fusion, and returns the nodes that are still needed."""
+    if not (fusions := fusions_in(graph, lambda kind: name)):
         raise Refusal("it computes no formula that has a fused operator")
-    for node, (fusion, operands) in fusions.items():
+    for node, (fusion, operands, _) in fusions.items():
         node.function, node.args, node.kwargs = fusion, operands, {}
     # A size that the code read may have steered it, so its condition stays unless the node is only a view.
     steps = codegen.needed(
-        graph, live | {node for node in graph.conditions if node.op not in ("chunk", "split", "unbind")}
+        graph, _outcomes(graph) | {node for node in graph.conditions if node.op not in ("chunk", "split", "unbind")}
     )
     first_effect = next((at for at, node in enumerate(steps) if node.is_effect), len(steps))
     if any(node in graph.conditions for node in steps[first_effect:]):
@@ -67,7 +85,7 @@ def _fused_steps(graph: Graph, name: str) -> list[Node]:
     return steps
 
 
-def _fusion_at(graph: Graph, root: Node, name: str) -> tuple[Fusion, tuple[Node, ...]] | None:
+def _fusion_at(graph: Graph, root: Node, name_of_kind: Callable[[str], str]) -> Found | None:
     for kind in ENABLED:
         if (match := formulas.MATCHERS[kind](root)) is None:
             continue
@@ -83,39 +101,6 @@ def _fusion_at(graph: Graph, root: Node, name: str) -> tuple[Fusion, tuple[Node,
         for operand in match.operands:
             if operand.shape is not None:
                 graph.fix_width(operand)
-        return Fusion(name, kind, match.kernel, codegen.function_of(graph, match.operands, steps)), match.operands
+        original = codegen.function_of(graph, match.operands, steps)
+        return Found(Fusion(name_of_kind(kind), kind, match.kernel, original), match.operands, steps)
     return None
-
-
-def _graph_of_call(module: Any, x: Tensor) -> Graph | None:
-    tracer = Tracer(2)
-    try:
-        with torch.no_grad(), modes.unobserved():
-            tracer.run(lambda module, x: (module.forward if hasattr(module, "forward") else module)(x), (module, x))  # type: ignore[arg-type]
-    except (Refusal, Exception):
-        return None
-    return tracer.graph
-
-
-def is_silu(activation: Any) -> bool:
-    """Whether this module or function computes SiLU. A module's hooks are not looked at."""
-    graph = _graph_of_call(activation, torch.zeros(1, device="cpu"))
-    found = formulas.activation_of(graph.result) if graph else None
-    return found is not None and found[0] == "silu" and found[1].op == "input"
-
-
-def gated_mlp(module: nn.Module, x: Tensor) -> tuple[nn.Module, nn.Module, nn.Module] | None:
-    """The children gate, up and down, if the module's forward is just ``down(silu(gate(x)) * up(x))``."""
-    graph = _graph_of_call(module, x)
-    calls = [node for node in graph.nodes if node.is_effect] if graph else []
-    if not graph or len(calls) != 3 or graph.result is not calls[2]:
-        return None
-    if any(call.op != "module" or len(call.args) != 2 or call.kwargs for call in calls):
-        return None
-    match = formulas.match_gated(calls[2].args[1])
-    if not match or match.kernel.keywords["activation"] != "silu" or set(match.operands) != set(calls[:2]):  # type: ignore[attr-defined]
-        return None
-    if any(getattr(call.args[1], "variable", None) != graph.parameters[1] for call in calls[:2]):
-        return None
-    gate, up, down = (graph.modules[call] for call in (*match.operands, calls[2]))
-    return gate, up, down

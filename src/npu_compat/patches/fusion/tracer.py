@@ -35,7 +35,7 @@ _BUILTINS = {
     if name in "abs all any bool enumerate float int len list max min range reversed slice str sum tuple zip".split()  # noqa: SIM905
     or (isinstance(value, type) and issubclass(value, Exception))
 }
-_SYNONYMS = {"concat": "cat", "concatenate": "cat", "true_divide": "div"}
+SYNONYMS = {"concat": "cat", "concatenate": "cat", "true_divide": "div", "truediv": "div"}
 _FORBIDDEN = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "YIELD_VALUE")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MOST_ITEMS, _MOST_NODES = 16, 200
@@ -176,11 +176,11 @@ class Tracer:
 
     def record(self, op: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Add one operator to the graph. A pure one also runs on the examples, which gives its shape and dtype."""
-        if kwargs.get("inplace") or "out" in kwargs or (op == "silu" and any(args[1:])):
+        if proxies.writes(op, args, kwargs):
             raise Refusal("it changes a tensor in place")
         if len(self.graph.nodes) >= _MOST_NODES:
             raise Refusal("it is too long")
-        node = Node(f"v{next(self._counter)}", _SYNONYMS.get(op, op), _as_nodes(args), _as_nodes(kwargs), function)
+        node = Node(f"v{next(self._counter)}", SYNONYMS.get(op, op), _as_nodes(args), _as_nodes(kwargs), function)
         node.method = "__call__" if op == "module" else op
         node.is_effect = op == "module" or op in proxies.EFFECTS
         if op == "getitem" and any(each.dtype in (torch.bool, torch.uint8) for each in node.operands[1:]):
@@ -188,10 +188,10 @@ class Tracer:
         example = UNKNOWN if node.is_effect else _example_of(node, args, kwargs)
         if isinstance(example, Tensor):
             node.shape, node.dtype = tuple(example.shape), example.dtype
-            if op in proxies.CASTS and _only_changes_dtype(node):
+            if op in proxies.CASTS and only_changes_dtype(node):
                 if example.dtype == node.args[0].dtype:
                     return args[0]
-                node.op, node.method, node.args, node.kwargs = "cast", "to", (node.args[0], example.dtype), {}
+                node.become_cast()
         self.graph.nodes.append(node)
         value = Value(self, node, example)
         if type(example) is tuple:
@@ -278,7 +278,7 @@ def _example_of(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return node.function(*args, **kwargs) if node.function else getattr(args[0], node.method)(*args[1:], **kwargs)
 
 
-def _only_changes_dtype(node: Node) -> bool:
+def only_changes_dtype(node: Node) -> bool:
     options = (*node.args[1:], *node.kwargs.values())
     return node.op == "type_as" or all(isinstance(each, torch.dtype) for each in options)
 

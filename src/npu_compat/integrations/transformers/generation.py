@@ -1,0 +1,24 @@
+"""transformers compiles the decoding step only for a list of devices, and the NPU is not on it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from npu_compat.core.edits import Edits
+
+
+def obey_compile_config(edits: Edits) -> None:
+    from transformers.generation.utils import GenerationMixin
+
+    edits.wrap(GenerationMixin, "_valid_auto_compile_criteria", _on_the_npu_too)
+
+
+def _on_the_npu_too(original: Callable[..., bool]) -> Callable[..., bool]:
+    def can_compile(model: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
+        if generation_config.compile_config is not None and model.device.type == "npu":
+            # `generate` has copied the generation config, but may share the user's compile config.
+            generation_config.compile_config = copy.copy(generation_config.compile_config)
+            generation_config.compile_config._compile_all_devices = True
+        return original(model, model_kwargs, generation_config)
+
+    return can_compile
