@@ -6,11 +6,13 @@ replay, it skips any graph that writes to a cache, and an operator that cannot b
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,6 +45,22 @@ def _import_trees() -> Any:
 
 
 trees = _import_trees()
+
+_INDUCTOR = "torch_npu._inductor"
+_DEFAULT_SETTINGS: Any = SimpleNamespace(
+    config=SimpleNamespace(npugraph_trees=SimpleNamespace(disable_cpu_input_check=False))
+)
+
+
+@contextlib.contextmanager
+def _without_inductor() -> Iterator[None]:
+    """The trees import torch_npu's inductor to read one setting. In 2.10 that import fails without Triton."""
+    is_absent = sys.modules.setdefault(_INDUCTOR, _DEFAULT_SETTINGS) is _DEFAULT_SETTINGS
+    try:
+        yield
+    finally:
+        if is_absent:
+            sys.modules.pop(_INDUCTOR, None)
 
 
 def npugraphs(model: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -118,7 +136,7 @@ class _Graphed:
         sizes = tuple(inputs[place] for place in self._sizes)
         if sizes in self._tried:
             # The trees would warm up inside their memory pool, where our caches must not put their tensors.
-            with config.patch({"triton.skip_cudagraph_warmup": True}):
+            with config.patch({"triton.skip_cudagraph_warmup": True}), _without_inductor():
                 return self._replay(inputs)
         self._tried.add(sizes)
         results = self._run_eagerly(list(inputs))
