@@ -165,12 +165,26 @@ def gate_second(m, x):
     return m.down(F.silu(gate) * up)
 
 
+def split_by_width(m, x):
+    gate, up = m.both(x).split(48, dim=-1)
+    return m.down(F.silu(gate) * up)
+
+
+def test_a_split_into_more_parts_than_are_unpacked_still_raises():
+    module = mlp_of(split_by_width)
+    module.both = nn.Linear(WIDTH, 3 * 48)
+    with pytest.raises(ValueError, match="too many values to unpack"):
+        module.cuda()(torch.randn(2, 3, WIDTH, device="cuda"))
+
+
 def parameters_only(m, x):
     gate = F.linear(x, m.gate.weight)
     return F.dropout(gate * gate.sigmoid() * (x @ m.up.weight.T), 0.0) @ m.down.weight.T
 
 
-@pytest.mark.parametrize(("body", "copies"), [(gate_first, 0), (gate_second, 1), (parameters_only, 1)])
+@pytest.mark.parametrize(
+    ("body", "copies"), [(gate_first, 0), (gate_second, 1), (split_by_width, 1), (parameters_only, 1)]
+)
 def test_gated_mlps(body, copies):
     module = mlp_of(body)
     assert same_as_on_cpu(module) == {"npu_swiglu": 1}

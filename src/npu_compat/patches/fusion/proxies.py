@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -92,7 +94,13 @@ class Value:
         return tuple(map(self._size, range(len(shape))))
 
     def __iter__(self) -> Iterator[Any]:
-        raise Refusal("it unpacks a value of unknown length")
+        """Only ``gate, up = x.split(width)`` is followed. The statement that unpacks it tells the number of parts."""
+        caller = sys._getframe(1)
+        instruction, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        if self._node.op != "split" or dis.opname[instruction] != "UNPACK_SEQUENCE":
+            raise Refusal("it unpacks a value of unknown length")
+        parts = self._tracer.record("unpack", _unpacked, (self, count), {})
+        return iter([parts[index] for index in range(count)])
 
     __bool__ = __index__ = __int__ = __float__ = __len__ = __hash__ = __contains__ = _refusing(  # type: ignore[assignment]
         "it branches on a shape or a value"
@@ -100,6 +108,12 @@ class Value:
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refusing("it compares a shape or a value")  # type: ignore[assignment]
     __setattr__ = __setitem__ = _refusing("it changes a tensor in place")
     __format__ = __repr__ = _refusing("it formats a tensor")  # type: ignore[assignment]
+
+
+def _unpacked(parts: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
+    if len(parts) != count:
+        raise ValueError(f"{'too many' if len(parts) > count else 'not enough'} values to unpack (expected {count})")
+    return parts
 
 
 def _add_arithmetic(name: str, op: str) -> None:
