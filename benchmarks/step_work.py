@@ -14,7 +14,7 @@ The last table times the host alone: every kernel in it is replaced by one that 
 
 import argparse
 import contextlib
-import importlib
+import importlib.util
 import itertools
 import json
 import math
@@ -195,11 +195,13 @@ def model_work(model, layers):
         return torch.tensor(figures), output()[-4:].float().flatten().tolist()
 
 
-def loss_work(tokens=256, words=32000):
+def loss_work(with_liger=False, tokens=256, words=32000):
     """A model that is little more than its output projection, forward and backward."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 0, "num_attention_heads": 1}
     network = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=words, **sizes)).bfloat16().npu()
     ids = torch.randint(words, (1, tokens)).npu()
+    if with_liger:
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=network)
 
     def train():
         output = network(ids, labels=ids, use_cache=False)  # A trainer holds the output, and with it the logits.
@@ -264,7 +266,10 @@ def measure(way, models):
     for model in models:
         (one, _), (two, results["outputs"][model]) = (model_work(model, layers) for layers in (1, 2))
         results["layers"][model] = dict(zip(COLUMNS, (two - one).tolist(), strict=False))
-    return results | {"loss": loss_work(), "host microseconds": host_microseconds()}
+    results["loss"] = {way: loss_work()}
+    if way == "npu_compat" and importlib.util.find_spec("liger_kernel"):
+        results["loss"]["npu_compat, asked for Liger"] = loss_work(with_liger=True)
+    return results | {"host microseconds": host_microseconds()}
 
 
 def in_own_process(way, models):
@@ -307,7 +312,7 @@ def main():
     print_table(
         "One layer", {f"{each}, {way}": results[way]["layers"][each] for each in options.models for way in WAYS}
     )
-    print_table("Projection and loss", {way: results[way]["loss"] for way in WAYS})
+    print_table("Projection and loss", {name: row for way in WAYS for name, row in results[way]["loss"].items()})
     print_table("Host microseconds a call", {way: results[way]["host microseconds"] for way in WAYS})
 
 
