@@ -31,6 +31,20 @@ PATCHES: tuple[Patch, ...] = (
         since="4.46",
     ),
     Patch(
+        "transformers-sdpa",
+        "transformers.integrations.sdpa_attention",
+        "integrations.transformers.sdpa:call_as_on_cuda",
+        "transformers calls sdpa as on CUDA: a float mask keeps its values, and grouped keys are not repeated.",
+        since="4.57",
+    ),
+    Patch(
+        "transformers-causal-mask",
+        "transformers.masking_utils",
+        "integrations.transformers.sdpa:skip_causal_masks",
+        "transformers 4 builds no mask for sdpa if a batch is neither padded nor packed.",
+        since="4.57",
+    ),
+    Patch(
         "liger",
         "liger_kernel",
         "integrations.liger:serve",
