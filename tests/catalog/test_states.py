@@ -24,7 +24,13 @@ NOT_NEEDED_BY_RELEASE = {
     ("torch", ("2.10.", "2.13.")): {"jagged-tensors"},
     ("torch", "2.7."): {"grouped-mm"},
     ("transformers", "4."): {"transformers-experts", "transformers-int8-experts", "transformers-video"},
-    ("transformers", "5."): {"qwen3-vl-experts", "gpt-oss-experts", "transformers-paligemma"},
+    ("transformers", "5."): {
+        "qwen3-vl-experts",
+        "gpt-oss-experts",
+        "deepseek-v2-experts",
+        "transformers-causal-mask",
+        "transformers-paligemma",
+    },
     ("torchvision", ("0.22.", "0.23.", "0.24.", "0.25.")): {"torchvision-readers"},
 }
 

@@ -23,7 +23,7 @@ def skip_causal_masks(edits: Edits) -> None:
 
 
 def _noticing_single_samples(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Version 4 takes any batch without padding for a packed one. One wait for each pass saves a mask over all tokens."""
+    """Version 4 takes any unpadded batch for a packed one. One wait for each pass saves a mask over all tokens."""
 
     def preprocess(config: Any, *args: Any, **kwargs: Any) -> Any:
         is_final, mask, samples, *sizes = original(config, *args, **kwargs)
