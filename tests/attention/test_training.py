@@ -133,6 +133,8 @@ def test_a_tiny_model_follows_eager_attention_step_by_step(route):
     ],
 )
 def test_sinks_on_other_machines(machine, launches):
+    if "sink" not in str(torch.ops.npu.npu_fusion_attention.default._schema):
+        launches = {"chunked": 2}
     source = f"""
         import npu_compat
         from attention_cases import Pack

@@ -26,9 +26,9 @@ from npu_compat.patches.names import Alias
 
 
 def apply(edits: Edits) -> None:
-    # Under a torch function mode, as in transformers' masks, dynamo meets the methods that our wrappers hide.
+    # Under a torch function mode, as in transformers' masks, dynamo meets our wrappers and what they hide.
     methods = trace_rules.get_tensor_method.__wrapped__
-    edits.set(trace_rules, "get_tensor_method", functools.cache(lambda: methods().union(WRAPPED_METHODS.values())))
+    edits.set(trace_rules, "get_tensor_method", functools.cache(lambda: methods().union(*WRAPPED_METHODS.items())))
     # Dynamo's rules name torch's functions and cache the objects, which may be the ones from before our patches.
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)

@@ -70,6 +70,22 @@ def test_a_compiled_model_keeps_them_apart(name):
 
 
 @both_names
+@pytest.mark.usefixtures("fresh_compiler")
+def test_one_graph_follows_the_samples_of_each_call(name):
+    eager, fused = causal_twins("Mistral", name, num_hidden_layers=1, sliding_window=6)
+    compiled = torch.compile(fused, backend="aot_eager", fullgraph=True)
+    with pytest.warns(routes.FallbackWarning, match="through a dense mask"):
+        for lengths in ([7, 9], [12, 4]):
+            close(together(compiled, lengths), apart(eager, lengths), 2e-4)
+    ends = torch.tensor([0, 3, 16], device="cuda", dtype=torch.int32)
+    logits = together(compiled, [3, 13], cu_seq_lens_q=ends, cu_seq_lens_k=ends)
+    close(logits, apart(eager, [3, 13]), 2e-4)
+    for output in (logits, apart(eager, [3, 13])):
+        output.square().mean().backward()
+    close(fused.model.embed_tokens.weight.grad, eager.model.embed_tokens.weight.grad, 2e-4)
+
+
+@both_names
 def test_a_refilled_inference_tensor_is_read_once_in_each_pass(name):
     eager, fused = causal_twins("Llama", name, num_hidden_layers=6)
     with torch.inference_mode():

@@ -12,7 +12,7 @@ from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band
 from npu_compat.attention.prepared import PreparedMask, attend_band
 from npu_compat.core import routes
-from npu_compat.integrations.transformers.attention import keywords, model_call
+from npu_compat.integrations.transformers.attention import keywords, model_call, one_graph
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 from npu_compat.integrations.transformers.attention.packing import Packing, for_padding
 from npu_compat.kernels.precision import autocast_dtype
@@ -42,7 +42,10 @@ def fused_attention_forward(
     # Rotary tables and norms in float32 widen the queries and keys alone.
     dtype = autocast_dtype(query) or value.dtype
     q, k, v = (states.to(dtype) for states in (query, key, value))
-    return attend(module, q, k, v, attention_mask, {**kwargs, "dropout": dropout, "softmax_scale": scaling}), None
+    arguments = {**kwargs, "dropout": dropout, "softmax_scale": scaling}
+    if one_graph.can_attend(attention_mask, arguments):
+        return one_graph.attend(q, k, v, attention_mask, arguments), None
+    return attend(module, q, k, v, attention_mask, arguments), None
 
 
 @torch.compiler.disable

@@ -27,6 +27,12 @@ _KNOWN, _HARMLESS = frozenset(_FOLLOWED.split()), frozenset(_FOR_OTHER_PARTS.spl
 CHOOSE_KEYS = ("indices", "block_indices", "block_table")
 
 
+def are_known(arguments: dict[str, Any]) -> bool:
+    """A stricter form of `check`, which dynamo can trace."""
+    unknown = [value for name, value in arguments.items() if name not in _KNOWN and name not in _HARMLESS]
+    return all(value is None or isinstance(value, bool) for value in unknown)
+
+
 def check(layer: object, arguments: dict[str, Any], has_dense_mask: bool) -> None:
     """A model that picks its keys by index may also put them in a dense mask, which is followed."""
     for name in arguments.keys() - _KNOWN:

@@ -8,13 +8,17 @@ import numpy as np
 import torch
 
 from npu_compat.attention import host_copies
-from npu_compat.integrations.transformers.attention import mask_rules
+from npu_compat.integrations.transformers.attention import mask_rules, one_graph
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 from npu_compat.integrations.transformers.attention.mask_request import MaskRequest
 
 
-@torch.compiler.disable
 def fused_mask(**arguments: Any) -> torch.Tensor | None:
+    return one_graph.dense_mask(arguments) if one_graph.CALLS else _lazy_mask(arguments)
+
+
+@torch.compiler.disable
+def _lazy_mask(arguments: dict[str, Any]) -> torch.Tensor | None:
     request = MaskRequest(arguments)
     hides_nothing = request.padding is None and request.rules() == {mask_rules.everything}
     may_be_packed = request.call is not None and request.call.arguments.keys() - {"attention_mask"}
@@ -25,14 +29,19 @@ def fused_mask(**arguments: Any) -> torch.Tensor | None:
     )
 
 
-@torch.compiler.disable
 def flash_mask(**arguments: Any) -> torch.Tensor | None:
-    """None or the 2-D padding mask, which code written for flash-attn expects, unless that would lose something."""
     padding, key_offset = arguments.get("attention_mask"), int(arguments.get("kv_offset", 0))
     if padding is not None and key_offset and padding.shape[-1] == arguments["kv_length"]:
         # With a static cache, generate hands the model our last answer, which is cut to the window already.
         arguments["attention_mask"] = torch.nn.functional.pad(padding, (key_offset, 0))
+    return one_graph.dense_mask(arguments) if one_graph.CALLS else _padding_mask(arguments)
+
+
+@torch.compiler.disable
+def _padding_mask(arguments: dict[str, Any]) -> torch.Tensor | None:
+    """None or the 2-D padding mask, which code written for flash-attn expects, unless that would lose something."""
     request = MaskRequest(arguments)
+    padding, key_offset = request.padding, request.key_offset
     rules, (batch, queries, keys) = request.rules(), request.shape
     if not rules <= mask_rules.FLASH_RULES:
         return LazyMask.of(request)
@@ -46,7 +55,7 @@ def flash_mask(**arguments: Any) -> torch.Tensor | None:
     if not ends_with_queries or (may_pack_rows and request.is_packed()):
         return LazyMask.of(request)
     key_mask = request.key_mask()[:, key_offset:]
-    if request.padding is None or key_mask.all():
+    if padding is None or key_mask.all():
         return None
-    kept = request.padding[:, key_offset : key_offset + keys]
+    kept = padding[:, key_offset : key_offset + keys]
     return host_copies.with_known_values(kept, key_mask[:, : kept.shape[1]])

@@ -15,7 +15,7 @@ from npu_compat.attention.host_copies import HostCopy
 from npu_compat.attention.key_ranges import Array
 from npu_compat.attention.pattern import FULL, Band
 from npu_compat.attention.prepared import PreparedMask
-from npu_compat.integrations.transformers.attention import mask_rules, model_call
+from npu_compat.integrations.transformers.attention import mask_rules, model_call, one_graph
 from npu_compat.integrations.transformers.attention.packing import Packing, samples
 
 # A model builds all its masks before the first layer, so one device-to-host copy can serve them all.
@@ -129,7 +129,4 @@ class MaskRequest:
 
     def _built(self) -> Callable[[], torch.Tensor]:
         """Builds the mask with transformers' own code. It does not hold the request, which holds it."""
-        from transformers.masking_utils import sdpa_mask
-
-        no_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return functools.partial(sdpa_mask, **{**self._arguments, **no_skip})
+        return functools.partial(one_graph.dense_mask, self._arguments)

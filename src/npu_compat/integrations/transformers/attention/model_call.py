@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from npu_compat.ascend import torch_private
-from npu_compat.attention import host_copies
+from npu_compat.attention import host_copies, tracing
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.integrations.transformers.attention import FLASH, FUSED
+from npu_compat.integrations.transformers.attention import FLASH, FUSED, one_graph
 from npu_compat.integrations.transformers.attention.packing import Packing, samples
 
 # An attribute of a model that was asked for fused attention, and runs its own instead.
@@ -80,9 +80,13 @@ class ModelCall:
         return packing if samples(shape, FULL, *copies) else Packing()
 
     def withheld(self, shape: Shape) -> Packing:
-        """The samples of the model's input, if attention of this shape can only be over that input."""
-        is_over_the_input = self.size == shape[:2] and shape.queries == shape.keys and not self.has_cross_attention
-        return self.packing if is_over_the_input else Packing()
+        return self.packing if self.is_over_the_input(shape) else Packing()
+
+    def is_over_the_input(self, shape: Shape) -> bool:
+        """Whether attention of this shape can only be over the model's input."""
+        return (
+            self.size == (shape.batch, shape.queries) and shape.queries == shape.keys and not self.has_cross_attention
+        )
 
     def note_packed_attention(self) -> None:
         self.reached_attention = True
@@ -90,16 +94,24 @@ class ModelCall:
             self.outer.note_packed_attention()
 
 
+# Dynamo in torch 2.7 takes a thread's variable for a constant, so it must see no access to one.
+@tracing.never_traced
 def current() -> ModelCall | None:
     return _thread.call
 
 
-def within(call: ModelCall | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@tracing.never_traced
+def _make_current(call: ModelCall | None) -> ModelCall | None:
     outer, _thread.call = _thread.call, call
+    return outer
+
+
+def within(call: ModelCall | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = _make_current(call)
     try:
         return function(*args, **kwargs)
     finally:
-        _thread.call = outer
+        _make_current(outer)
 
 
 def withheld(call: ModelCall | None, shape: Shape, layer: object) -> Packing:
@@ -123,17 +135,20 @@ def install(edits: Edits, model_class: Any) -> None:
         name = getattr(getattr(self, "config", None), "_attn_implementation", None)
         if name not in (FUSED, FLASH) and RUNS_ITS_OWN not in self.__dict__:
             return run(*args, **kwargs)
-        call = ModelCall(self, args, kwargs, _thread.call)
+        if name in (FUSED, FLASH) and tracing.is_tracing_one_graph():
+            outer = one_graph.CALLS[-1] if one_graph.CALLS else None
+            return one_graph.within(ModelCall(self, args, kwargs, outer), run, *args, **kwargs)
+        call = ModelCall(self, args, kwargs, current())
         output = within(call, run, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            _announce_what_became_of_the_samples(call)
-            if name == FLASH:
-                _announce_an_unmasked_static_cache(self, kwargs.get("past_key_values"))
+        _announce_what_became_of_the_samples(call)
+        if name == FLASH:
+            _announce_an_unmasked_static_cache(self, kwargs.get("past_key_values"))
         return output
 
     edits.set(model_class, "__call__", __call__)
 
 
+@tracing.never_traced
 def _announce_what_became_of_the_samples(call: ModelCall) -> None:
     if call.arguments.keys() <= {"attention_mask"} or (call.size and call.size[1] == 1):
         return
@@ -177,6 +192,7 @@ def _reaches_along_the_row(model: Any) -> bool:
     )
 
 
+@tracing.never_traced
 def _announce_an_unmasked_static_cache(model: Any, cache: object) -> None:
     """Under flash-attn, a model that builds its own mask passes none, so the unused part of the cache is attended."""
     if getattr(cache, "is_compileable", False) and hasattr(model, "_update_causal_mask"):

@@ -35,8 +35,12 @@ class Packing(NamedTuple):
         if not isinstance(positions, torch.Tensor) or positions.is_floating_point():
             return cls()
         positions = torch.atleast_2d(positions)  # Pixtral in transformers 4 passes one row without its batch axis.
-        one_for_each_token = positions.shape in (shape[:2], (1, shape.queries))
-        return cls(position_ids=positions if one_for_each_token and shape.keys == shape.queries > 1 else None)
+        has_a_row_for_each = positions.ndim == 2 and len(positions) in (1, shape.batch)
+        return cls(
+            position_ids=positions
+            if has_a_row_for_each and positions.shape[1] == shape.keys == shape.queries > 1
+            else None
+        )
 
     @property
     def is_given(self) -> bool:

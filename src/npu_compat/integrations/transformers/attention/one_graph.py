@@ -1,0 +1,89 @@
+"""Attention of a model that is compiled as one graph, as under ``fullgraph=True``.
+
+Nothing can be read from the card there. So the mask is built on the card, and sdpa hands it to the fused operator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_compat.ascend import tracer
+from npu_compat.attention.key_ranges import Shape
+from npu_compat.core import routes
+from npu_compat.integrations.transformers.attention import keywords
+from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
+from npu_compat.integrations.transformers.attention.packing import Packing
+
+_BEYOND_SDPA = ("softcap", "s_aux", "sinks", "position_bias", "head_mask")
+# The model calls that dynamo is tracing. The list is empty again when the graph ends, so no thread ever sees an entry.
+CALLS: list[Any] = []
+
+
+def within(call: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    CALLS.append(call)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        CALLS.pop()
+
+
+def dense_mask(arguments: dict[str, Any]) -> Tensor:
+    from transformers.masking_utils import sdpa_mask
+
+    return sdpa_mask(**{**arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+
+def can_attend(mask: Tensor | None, arguments: dict[str, Any]) -> bool:
+    """Any other call breaks the graph, and takes the usual route."""
+    if not CALLS or isinstance(mask, LazyMask) or any(arguments.get(name) is not None for name in _BEYOND_SDPA):
+        return False
+    is_plain = not (arguments.get("is_causal") or arguments.get("sliding_window"))
+    return keywords.are_known(arguments) and (is_plain if mask is None else mask.ndim == 4 and mask.dtype == torch.bool)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, arguments: dict[str, Any]) -> Tensor:
+    shape = Shape(q.shape[0], q.shape[2], k.shape[2])
+    mask = None if mask is None else mask[..., : shape.keys]
+    if (same_sample := _same_sample(shape, arguments)) is not None:
+        mask = same_sample if mask is None else mask & same_sample
+    if mask is not None and shape.queries > 1:
+        _announce()
+    options: dict[str, Any] = {"scale": arguments["softmax_scale"], "enable_gqa": True}
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, arguments["dropout"], **options)
+    return out.transpose(1, 2).contiguous()
+
+
+def _same_sample(shape: Shape, arguments: dict[str, Any]) -> Tensor | None:
+    """[batch, 1, queries, keys] booleans, by the rules of `packing`."""
+    call = CALLS[-1]
+    packing, padding = Packing.of(shape, arguments), call.arguments.get("attention_mask")
+    if _is_empty(packing) and call.is_over_the_input(shape):
+        packing = Packing.of(shape, call.arguments)
+    if _is_empty(packing) or not (padding is None or (isinstance(padding, Tensor) and padding.ndim == 2)):
+        return None
+    if (positions := packing.position_ids) is not None:
+        of_queries = of_keys = (positions == positions.amin(1, keepdim=True)).cumsum(1)
+    else:
+        of_queries = _sample_numbers(packing.cu_seq_lens_q, shape.batch, shape.queries)
+        of_keys = _sample_numbers(packing.cu_seq_lens_k, shape.batch, shape.keys)
+    same = of_queries[:, None, :, None] == of_keys[:, None, None, :]
+    return same if padding is None else same | ~padding.bool().all()
+
+
+def _is_empty(packing: Packing) -> bool:
+    """Dynamo in torch 2.10 cannot trace `is_given`, a property of a named tuple."""
+    return packing.position_ids is None and packing.cu_seq_lens_q is None
+
+
+def _sample_numbers(boundaries: Any, batch: int, length: int) -> Tensor:
+    return (torch.arange(batch * length, device=boundaries.device).view(batch, length, 1) >= boundaries).sum(-1)
+
+
+@tracer.constant
+def _announce() -> None:
+    why = "in one compiled graph, a model's attention goes through a dense mask. fullgraph=False avoids that."
+    routes.fallback("costly", "a model's attention in one graph", why)
