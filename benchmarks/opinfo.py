@@ -51,7 +51,7 @@ def in_a_new_process(layer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="a regular expression for the operators' names")
-    parser.add_argument("--samples", type=int, default=6, help="the most samples for each pair")
+    parser.add_argument("--samples", type=int, default=4, help="the most samples for each pair")
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)

@@ -8,6 +8,7 @@ column counts the layer's own Python functions that a call enters, which no nois
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -115,10 +116,10 @@ def call_times(rounds):
     return best, counts
 
 
-def import_time(before, statement):
+def import_time(before, statement, starts):
     source = f"import os, time; {before}; t = time.process_time(); {statement}; print('=', time.process_time() - t)"
     times = []
-    for _ in range(STARTS):
+    for _ in range(starts):
         with start("-c", source) as process:
             times.append(answer(process) * 1e3)
     return min(times)
@@ -128,6 +129,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--starts", type=int, default=STARTS)
     parser.add_argument("--serve", choices=LAYERS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -135,11 +137,12 @@ def main():
     calls, counts = call_times(options.rounds)
     added = {layer: sum(calls[s][layer] - calls[s]["bare"] for s in SUMMED) for layer in list(LAYERS)[1:]}
     ours = "import npu_compat; assert npu_compat.status()['active']"
+    timed = functools.partial(import_time, starts=options.starts)
     imports = {
-        "torch with torch_npu": import_time("pass", "import torch"),
-        "transfer_to_npu after torch": import_time("import torch", LAYERS["transfer_to_npu"]),
-        "npu_compat after torch": import_time("import torch; del os.environ['NPU_COMPAT']", ours),
-        "npu_compat without torch": import_time("del os.environ['NPU_COMPAT']", ours),
+        "torch with torch_npu": timed("pass", "import torch"),
+        "transfer_to_npu after torch": timed("import torch", LAYERS["transfer_to_npu"]),
+        "npu_compat after torch": timed("import torch; del os.environ['NPU_COMPAT']", ours),
+        "npu_compat without torch": timed("del os.environ['NPU_COMPAT']", ours),
     }
     emulated = bool(os.environ.get("NPU_COMPAT_EMULATED"))
     if options.json:

@@ -269,7 +269,8 @@ def stored_call(name, sampled, call):
             is_step = not tensor.dim() and "fused" in name
             described = {"shape": list(tensor.shape), **encode(tensor.dtype), **({"cpu": True} if stays else {})}
             if tensor.dtype != main and tensor.numel() and not tensor.is_complex():
-                described["fill"] = (tensor.min() if "bag" in name else tensor.max()).item()
+                # Offsets start at zero, and the bytes of a pool's mask are no index by themselves.
+                described["fill"] = 0 if "bag" in name or tensor.dtype == torch.int8 else tensor.max().item()
             return {**described, "dtype": "float32"} if is_step else described
         if isinstance(value, torch.dtype):
             return {"dtype": "*" if value == main else opinfo.short(value)}

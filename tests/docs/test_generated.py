@@ -23,3 +23,11 @@ def test_the_page_is_current():
 def test_the_picture_of_the_masks_is_current():
     drawing = runpy.run_path(str(REPOSITORY / "scripts" / "draw_masks.py"))
     assert drawing["PICTURE"].read_text() == drawing["picture"](), "run `python scripts/draw_masks.py`"
+
+
+def test_the_page_of_operators_that_leave_the_card_is_current():
+    script = runpy.run_path(str(REPOSITORY / "scripts" / "cpu_operators.py"))
+    stored, written = script["PAGE"].read_text(), script["page"]()
+    assert "`tanh`" in written and "`linalg_eig`" in written
+    if script["STACK"] in stored:  # Another torch_npu has other kernels.
+        assert written == stored, "run `npu-compat run --emulate -- python scripts/cpu_operators.py`"

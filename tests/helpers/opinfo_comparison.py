@@ -10,7 +10,7 @@ from opinfo_samples import placed, samples, tensors
 # Of the error, as a share of the largest expected value.
 _TOLERANCES = {
     torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.complex64: 1e-4, torch.float64: 1e-9,
-    torch.complex128: 1e-9,
+    torch.complex128: 1e-9, torch.complex32: 1e-2,
 }  # fmt: skip
 # Their values are random or unset, so only the dtypes and shapes are compared.
 _ANY_VALUES = re.compile(
@@ -29,18 +29,25 @@ def differentiate(inputs, results):
     return [torch.zeros(t.shape, dtype=t.dtype) if g is None else g for t, g in zip(inputs, gradients, strict=True)]
 
 
+def _placed(op, call, device, requires_grad=False):
+    args, kwargs = placed(call, device, requires_grad)
+    if op.name == "tensor_split":  # CUDA too wants the positions on the CPU.
+        args = (args[0], *call[0][1:])
+    return args, kwargs
+
+
 def _forward(op, call, device):
-    args, kwargs = placed(call, device)
+    args, kwargs = _placed(op, call, device)
     return op.op(*args, **kwargs)
 
 
 def _backward(op, call, device):
-    args, kwargs = placed(call, device, requires_grad=True)
+    args, kwargs = _placed(op, call, device, requires_grad=True)
     return differentiate((args, kwargs), op.op(*args, **kwargs))
 
 
 def _in_place(op, call, device):
-    args, kwargs = placed(call, device)
+    args, kwargs = _placed(op, call, device)
     op.inplace_variant(*args, **kwargs)
     return args[0]
 
@@ -50,7 +57,7 @@ def _out(op, call, device):
         return torch.zeros(tensor.shape, dtype=tensor.dtype).to(device)
 
     out = tree_map_only(torch.Tensor, unset, _forward(op, call, "cpu"))
-    args, kwargs = placed(call, device)
+    args, kwargs = _placed(op, call, device)
     op.op(*args, **kwargs, out=tuple(out) if isinstance(out, tuple) else out)
     return out
 

@@ -28,6 +28,8 @@ def first_fault(pair):
         faults = []
         try:
             actual = run("npu")
+            if name != "backward" and re.fullmatch(r"_?native_\w+_norm\w*", op.name):
+                actual, expected = actual[0], expected[0]  # The rest are statistics, which CUDA too keeps in float32.
             if not SHAPED_BY_VALUES.search(op.name):
                 faults.append(opinfo_comparison.difference_in_form(actual, expected))
         except Exception as error:

@@ -134,3 +134,9 @@ def test_a_cast_copies_when_asked_and_takes_pythons_float():
         made.zero_()
     assert x.tolist() == [1, 1]
     assert x.to(float).dtype == x.to(dtype=float).dtype == torch.float64
+
+
+def test_mode_with_out():
+    out = torch.empty(0, device="cuda"), torch.empty(0, dtype=torch.long, device="cuda")
+    torch.mode(torch.tensor([[1.0, 5, 5], [2, 2, 7]]).cuda(), out=out)
+    assert [each.tolist() for each in out] == [[5, 2], [2, 1]]

@@ -74,6 +74,9 @@ COMPLEX = {
     "conjugate": lambda x: x.conj()[index(x, 2)],
     "gather": lambda x: x.gather(-1, index(x, [2, 0], [1, 1])),
     "index_select": lambda x: x.index_select(0, index(x, 3, 3)),
+    "matmul": lambda x: F.linear(x[None], x) @ x,
+    "fftshift": lambda x: torch.fft.ifftshift(torch.fft.fftshift(x, 0) * 2),
+    "conjugated in place": lambda x: x.clone().conj_physical_(),
     "index_add": lambda x: x.index_add(0, index(x, 0, 0), x[:2], alpha=2),
 }
 
@@ -204,6 +207,7 @@ ON_THE_CARD = {
     "bfloat16 var_mean": (torch.bfloat16, lambda x: torch.var_mean(x, 0)[0]),
     "complex product": (torch.complex64, lambda x: x @ x.mH),
     "complex abs": (torch.complex64, lambda x: (x * 1e30).abs()),
+    "complex norm": (torch.complex64, lambda x: torch.linalg.vector_norm(x, 3, dim=0)),
     "complex mask": (torch.complex64, lambda x: x.masked_fill(x.real > 0, 2j)),
     "float64 mask": (torch.double, lambda x: x.masked_fill(x > 0, 0.1).roll(1, 0)),
     "int8 max": (torch.int8, lambda x: x.max(0).values),

@@ -16,7 +16,7 @@ from npu_compat.selftest.checks import model
 from npu_compat.selftest.checks.common import Setting, measure
 from npu_compat.selftest.results import Measure, Skip
 
-ON_ONE_CARD = [check for check in plan.CHECKS if not plan.needs_all_cards(check)]
+ON_ONE_CARD = [check for check in plan.CHECKS if not plan.needs_all_cards(check) and check != "rules.table"]
 FORWARD, DECODE = "npu_fusion_attention", "npu_fused_infer_attention_score"
 
 

@@ -84,7 +84,7 @@ class FallbackObserver:
         self._known |= new
         libraries: dict[str, Any] = {}
         for name in new:
-            if _C._dispatch_has_kernel(name) and not _has_kernel(name, "BackendSelect", *_NPU_KERNELS):
+            if falls_back(name) and not _has_kernel(name, "BackendSelect"):
                 namespace = name.partition("::")[0]
                 if namespace not in libraries:
                     libraries[namespace] = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
@@ -99,6 +99,11 @@ class FallbackObserver:
         if keys.has(_C.DispatchKey.PrivateUse1) and not _has_kernel(name, *_NPU_KERNELS):
             self._listener(name)
         return result
+
+
+def falls_back(name: str) -> bool:
+    """Whether torch_npu runs this operator, which has a CPU kernel, on the CPU."""
+    return bool(_C._dispatch_has_kernel(name)) and not _has_kernel(name, *_NPU_KERNELS)
 
 
 def _has_kernel(operator: str, *keys: str) -> bool:

@@ -22,6 +22,12 @@ PATCHES: tuple[Patch, ...] = (
         "A `PackedSequence` holds no padding, as on CUDA, and LSTM and GRU take it.",
     ),
     Patch(
+        "missing-kernels",
+        "torch",
+        "patches.operators.missing:apply",
+        "`conj_physical_` works, and so do `mode` and `nanmean` with `out=`.",
+    ),
+    Patch(
         "out-dtype",
         "torch",
         "patches.operators.out_dtype:apply",

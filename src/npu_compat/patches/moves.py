@@ -69,9 +69,11 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for dtype in (*args, kwargs.get("dtype")):
-        if isinstance(dtype, torch.dtype) and dtype in copies.FLOAT8 and on_card(tensor):
-            guards.expect(dtype)
+    dtype = kwargs.get("dtype")
+    for argument in args:
+        dtype = argument if type(argument) is torch.dtype else dtype
+    if dtype in copies.FLOAT8 and on_card(tensor):  # The cast itself needs the guard.
+        guards.expect(dtype)
     device = kwargs.get("device")
     if device is not None:
         kwargs["device"] = to_npu(device)

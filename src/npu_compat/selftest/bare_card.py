@@ -1,6 +1,6 @@
 """Calls each operator of ascend/card_rules.tsv in each dtype, in a process where the layer is off.
 
-The calls are in rule_calls.jsonl, which scripts/card_rules.py writes.
+The calls are in rule_calls.jsonl, to which scripts/card_rules.py adds those that it can find.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def _of_the_general_rows(card: str) -> Iterator[Answer]:
     def ones(rank: int) -> Tensor:
         return torch.ones([2] * rank).to(card)
 
-    by_rank = {"tanh": torch.tanh, "zero_": Tensor.zero_, "matmul": lambda x: x @ x}
+    by_rank: dict[str, Any] = {"tanh": torch.tanh, "zero_": Tensor.zero_, "matmul": lambda x: x @ x}
     for name, function in by_rank.items():
         limit = rules.of(name).most_dimensions
         for rank in (limit, limit + 1) if name != "zero_" else (10,):

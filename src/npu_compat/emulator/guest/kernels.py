@@ -130,7 +130,7 @@ def host_autograd_kernel(op: internals.Operator) -> Kernel:
 
 def decomposed_kernel(op: internals.Operator) -> Kernel:
     """Runs torch's formula in other operators, unless a card would refuse the call."""
-    formula, own = internals.decomposition(op), refusals.rules.of(op.name())
+    formula, own = misshapen.as_on_a_card(op, internals.decomposition(op)), refusals.rules.of(op.name())
 
     def run(*args: Any, **kwargs: Any) -> Any:
         refusals.check(own.name, own, args, kwargs)

@@ -26,7 +26,7 @@ MOVERS = frozenset(
     {
         "index", "index_select", "gather", "take", "masked_select", "roll", "flip", "cat", "stack", "repeat", "tril",
         "triu", "where", "fill", "masked_fill", "masked_scatter", "index_fill", "index_copy", "index_put",
-        "_index_put_impl", "im2col",
+        "_index_put_impl",
     }
 )  # fmt: skip
 # An integer result of these is in the range of their input, so a wider integer type gives the same one.
@@ -46,6 +46,15 @@ def family_of(name: str) -> str:
 def misshapen(own: rules.OperatorRules) -> frozenset[torch.dtype]:
     """The dtypes for which the result has another dtype than on CUDA. pooling.py mends the indices of pools."""
     return frozenset() if "pool" in own.name else frozenset(own.gives)
+
+
+def needed_for(name: str) -> frozenset[torch.dtype]:
+    """The dtypes in which the operator needs another way. Neither CUDA nor the card multiplies integer matrices."""
+    own = rules.of(name)
+    dtypes = (own.refused - copies.FLOAT8) | misshapen(own)
+    if family_of(name) in PRODUCTS:
+        return frozenset(dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
+    return dtypes
 
 
 def way_for(
@@ -86,6 +95,8 @@ def way_for_dtype(operator: Any, dtype: torch.dtype) -> Way:
         return _by_parts
     if dtype is torch.complex64 and family == "abs":
         return _magnitude
+    if dtype is torch.complex64 and family == "linalg_vector_norm":
+        return _norm_of_magnitudes
     if dtype is torch.complex64 and family in (*_TWO_FACTORS, *_ADDED_PRODUCTS):
         return _product_by_parts
     if _wider(own, dtype) and (not is_integer or family in _KEEP_THE_RANGE):
@@ -98,7 +109,9 @@ def way_for_dtype(operator: Any, dtype: torch.dtype) -> Way:
 def _wider(own: rules.OperatorRules, dtype: torch.dtype) -> torch.dtype | None:
     """A dtype that holds each value of `dtype`, and that the operator takes."""
     candidates: tuple[torch.dtype, ...] = ()
-    if dtype in (torch.float16, torch.bfloat16) or (dtype in copies.FLOAT8 and family_of(own.name) not in MOVERS):
+    picks_pixels = dtype is torch.uint8 and "nearest" in own.name  # Those operators take no integers.
+    computes_in_float8 = dtype in copies.FLOAT8 and family_of(own.name) not in MOVERS
+    if dtype in (torch.float16, torch.bfloat16) or picks_pixels or computes_in_float8:
         candidates = (torch.float32,)
     elif dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32):
         candidates = (torch.int32, torch.int64)
@@ -181,6 +194,13 @@ def _magnitude(call: OperatorCall, dtype: torch.dtype) -> Tensor:
     real, imaginary = (_part(index, tensors_of(call.arguments.values())[0]).abs() for index in (0, 1))
     large, small = torch.maximum(real, imaginary), torch.minimum(real, imaginary)
     return finish_with(call, large * (1 + (small / large).nan_to_num(0).square()).sqrt())
+
+
+def _norm_of_magnitudes(call: OperatorCall, dtype: torch.dtype) -> Any:
+    """The gradient of the infinity norm looks for it among the magnitudes, so both must be rounded alike."""
+    if call.arguments.get("dtype") not in (None, dtype):
+        return on_cpu(call, dtype)
+    return finish(call, rerun(call, lambda tensor: tensor.abs() if tensor.is_complex() else tensor, dtype=None))
 
 
 def _product_by_parts(call: OperatorCall, dtype: torch.dtype) -> Any:

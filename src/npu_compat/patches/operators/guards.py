@@ -26,9 +26,12 @@ PLAIN_RANK = min(int(row.result) for row in rules.all_rows() if row.rule == "dim
 
 _EVERYDAY = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int64})
 _SMALL_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-# The dtypes of a group arise from each other unseen, as in abs() of a complex tensor.
+_FLOAT64: frozenset[object] = frozenset({torch.float64, float})
+_COMPLEX: frozenset[object] = frozenset({torch.complex64, torch.complex128, complex})
+# The dtypes of a group are guarded together.
 _GROUPS: tuple[frozenset[object], ...] = (
-    frozenset({torch.float64, torch.complex64, torch.complex128, float, complex}),
+    _FLOAT64,
+    _COMPLEX,
     copies.FLOAT8,
     *(frozenset({dtype}) for dtype in _SMALL_INTEGERS),
 )
@@ -40,6 +43,8 @@ _FREQUENT = detours.PRODUCTS | {
 }  # fmt: skip
 # CUDA too has few kernels for float8, so only the casts and these are guarded for it.
 _FLOAT8_OPERATORS = detours.MOVERS | {"zero", "zeros", "ones", "full", "clone"}
+# torch_npu's own autograd kernels for these raise an error for complex tensors.
+_WITHOUT_COMPLEX_GRADIENTS = ("matmul", "fft_fftshift", "fft_ifftshift")
 # Allocations and views reach no kernel of CANN.
 _WITHOUT_A_LAUNCH = ("empty", "resize", "set_", "is_", "record_stream", "_pin_memory", "to.", "_to_copy")
 
@@ -68,17 +73,8 @@ def is_on() -> bool:
     return _edits is not None
 
 
-def _needs(name: str) -> frozenset[object]:
-    """The dtypes in which the operator needs another way. Neither CUDA nor the card multiplies integer matrices."""
-    own = rules.of(name)
-    dtypes = (own.refused - copies.FLOAT8) | detours.misshapen(own)
-    if detours.family_of(name) in detours.PRODUCTS:
-        return frozenset(dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
-    return dtypes
-
-
 def _is_guarded_from_the_start(name: str) -> bool:
-    needs = _needs(name)
+    needs = detours.needed_for(name)
     if needs & _EVERYDAY or (detours.misshapen(rules.of(name)) and name != "to.dtype"):
         return True
     # Every float64 tensor is reported, but `x * 1j` and `x > 0` are not.
@@ -91,12 +87,14 @@ def _is_guarded_from_the_start(name: str) -> bool:
 
 def notice(tensor: Any) -> Any:
     """Report a new tensor, which is returned."""
+    if type(tensor) is torch.Tensor and tensor.dtype not in UNSEEN and tensor.ndim <= _highest_rank:
+        return tensor
     if not isinstance(tensor, torch.Tensor) or _edits is None:
         return tensor
     with torch_private.subclasses_as_plain_tensors():
         is_on_card = not tensor.is_cpu and tensor.device.type == "npu"
         # A float64 or complex scalar on the CPU gives its dtype to an integer or scalar tensor on a card.
-        is_wide_scalar = tensor.dtype in _GROUPS[0] and not tensor.dim()
+        is_wide_scalar = not tensor.dim() and (tensor.dtype is torch.float64 or tensor.dtype.is_complex)
         if tensor.dtype in UNSEEN and (is_on_card or is_wide_scalar) and not (is_wide_scalar and _is_loss_scale()):
             expect(tensor.dtype)
         if is_on_card and tensor.dim() > _highest_rank:
@@ -121,8 +119,20 @@ def expect(dtype: object) -> None:
         if group is copies.FLOAT8:
             _guard([*rules.CASTS, *(name for name in _kernels() if detours.family_of(name) in _FLOAT8_OPERATORS)])
         else:
-            _guard(name for name in rules.rows_by_operator() if name != rules.EVERY and _needs(name) & group)
+            _guard(
+                name for name in rules.rows_by_operator() if name != rules.EVERY and detours.needed_for(name) & group
+            )
         UNSEEN.difference_update(group)
+        if group is _COMPLEX:
+            expect(torch.float64)  # The parts and the magnitude of a complex128 tensor are not reported.
+            _use_torchs_complex_gradients()
+
+
+def _use_torchs_complex_gradients() -> None:
+    assert _edits is not None
+    for operator in map(dispatcher.find, _WITHOUT_COMPLEX_GRADIENTS):
+        formula = dispatcher.generic_form(operator)
+        dispatcher.intercept(_edits, operator, lambda first, *rest: first.is_complex(), formula, above_autograd=True)
 
 
 def expect_rank(rank: int) -> bool:

@@ -73,9 +73,9 @@ def _reshaping(original: Callable[..., Any]) -> Callable[..., Any]:
 
     # Models call these in every layer, so the usual case makes no further call.
     def reshaping(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args and not kwargs and type(args[0]) is int and len(args) <= rank:
+            return original(self, *args)
         made = original(self, *args, **kwargs)
-        if not kwargs and 1 < len(args) <= rank:
-            return made
         if type(made) is tensor_type and (made.ndim > rank or made.dtype in unseen):
             guards.notice(made)
         return made
