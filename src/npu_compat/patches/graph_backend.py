@@ -113,8 +113,10 @@ class _Graphed:
         mutated = sorted(_written_inputs(graph))
         self._card: int = forward._card if forward else next((each.index for each in devices if each.type == "npu"), 0)
         self._is_eager = False
-        if len(devices) != 1 or devices[0].type != "npu":
-            self._give_up(f"it uses {' and '.join(map(str, devices)) or 'no device'}, and a graph runs on one card")
+        if not devices:  # The graph only passes its inputs on, so there is nothing to replay.
+            self._is_eager = True
+        elif len(devices) != 1 or devices[0].type != "npu":
+            self._give_up(f"it uses {' and '.join(map(str, devices))}, and a graph runs on one card")
         elif not set(mutated) <= set(static):
             self._give_up("it writes to an input whose address may change (see torch._dynamo.mark_static_address)")
         else:
@@ -157,9 +159,11 @@ class _Graphed:
                 trial = npu.NPUGraph()
                 trial.capture_begin(capture_error_mode="thread_local")
                 try:
-                    self._eager(inputs)
+                    results = self._eager(inputs)
                 finally:
                     trial.capture_end()
+            if any(isinstance(each, torch.Tensor) and each.is_cpu for each in results):
+                self._give_up("an operator gives a result on the CPU, which a replay would not compute")
         except Exception as error:
             self._give_up(f"its capture failed with {summary(error)}")
 

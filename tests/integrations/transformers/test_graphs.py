@@ -7,6 +7,7 @@ import transformers
 from fusion_support import card_calls
 from graph_support import captured
 from npu_compat.core import routes
+from support import close
 from tiny_transformers import TEXT, padding, text
 
 NEW_TOKENS = {"max_new_tokens": 6, "eos_token_id": [], "do_sample": False}
@@ -32,6 +33,21 @@ def test_generate_with_a_compile_config_replays_its_decoding_step():
     assert all(routes.FUSIONS[f"{kind} in compiled code"]["fused"] for kind in ("norm", "rotary", "gated MLP"))
     # The prompt, the first step, and two captures. The other steps launch nothing.
     assert calls["embedding"] <= 4
+
+
+@pytest.mark.filterwarnings("ignore:npu_compat")
+@pytest.mark.usefixtures("fresh_compiler")
+def test_sdpa_trains_in_a_compiled_graph():
+    """From torch_npu 2.10 its operator also returns a seed, which is on the CPU."""
+
+    def loss(q):
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).square().sum()
+
+    compiled = torch.compile(loss, mode="reduce-overhead")
+    for values in torch.randn(3, 1, 2, 8, 16):
+        ours, theirs = values.cuda().requires_grad_(), values.clone().requires_grad_()
+        compiled(ours).backward(), loss(theirs).backward()
+        close(ours.grad, theirs.grad, 1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

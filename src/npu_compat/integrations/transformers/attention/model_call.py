@@ -35,7 +35,8 @@ _SUMMARISING_LAYERS = re.compile("linear|compress|conv|mamba|hybrid|recurrent")
 
 
 class _Thread(threading.local):
-    call: ModelCall | None = None
+    def __init__(self) -> None:
+        self.call: ModelCall | None = None  # Dynamo in torch 2.7 would read a default on the class instead.
 
 
 _thread = _Thread()
