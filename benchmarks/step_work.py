@@ -212,7 +212,7 @@ def loss_work(with_liger=False, tokens=256, words=32000):
     return {"launches": launches, "bytes moved a logit": moved * per_logit, "peak bytes a logit": peak * per_logit}
 
 
-def host_microseconds(calls=200, rounds=25):
+def host_microseconds(calls=50, rounds=400):
     """One call of each definition of Llama's, without gradients. It comes last, since it empties the kernels."""
     llama = modelling_module("llama")
     config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_attention_heads=1)

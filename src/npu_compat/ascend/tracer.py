@@ -26,7 +26,6 @@ def cached_constant(function: _Function) -> _Function:
     def call(*args: Any) -> Any:
         return cached(*args)
 
-    vars(call)["cache_clear"] = cached.cache_clear
     return cast(_Function, constant(call))
 
 

@@ -150,10 +150,3 @@ class _GroupedLinear(torch.autograd.Function):
 def first_tokens(x: Tensor, indices: Tensor, probs: Tensor, *others: Any) -> tuple[Any, ...]:
     """Smaller arguments for the first-call check."""
     return x[:256], indices[:256], probs[:256], *others
-
-
-def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether calling the module does more than its class's forward. accelerate's offloading replaces that method."""
-    state = vars(module)
-    has_hooks = state["_forward_hooks"] or state["_forward_pre_hooks"]
-    return bool(has_hooks or state["_backward_hooks"] or state["_backward_pre_hooks"]) or "forward" in state

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.deferred_logits import DeferredLogits
-from npu_compat.kernels import is_fusable
+from npu_compat.kernels import is_fusable, is_hooked
 
 _MARK = "skips_logits"
 
@@ -72,8 +72,7 @@ def _skipping(inner: Callable[..., Any], own: Callable[..., Any]) -> Callable[..
 
 
 def _can_defer(model: Any, head: Any, calls_loss_function: bool) -> bool:
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "forward")
-    if type(head) is not nn.Linear or any(vars(head).get(name) for name in hooks):
+    if type(head) is not nn.Linear or is_hooked(head):
         why = "its output projection is sharded, quantised, adapted or hooked"
     elif head.weight.is_cpu:
         return False

@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from npu_compat.ascend import modes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
-from npu_compat.kernels import activation, experts, is_fusable
+from npu_compat.kernels import activation, experts, is_fusable, is_hooked
 from npu_compat.kernels.checked import Fusion
 from npu_compat.kernels.precision import autocast_dtype
 from npu_compat.patches.experts import lists
@@ -54,7 +54,7 @@ def _with_weights(forward: _Forward, x: Tensor, indices: Tensor, probs: Tensor, 
 def _gated(module: Any, both: Tensor, own_formula: Callable[[Tensor], Tensor]) -> Tensor:
     """`act_fn` of the first half times the second, in one launch if that is SiLU."""
     act = module.act_fn
-    is_plain = not torch.compiler.is_compiling() and not (isinstance(act, torch.nn.Module) and experts.is_hooked(act))
+    is_plain = not torch.compiler.is_compiling() and not (isinstance(act, torch.nn.Module) and is_hooked(act))
     result = activation.gated(both) if is_plain and questions.is_silu(act) else None
     return own_formula(both) if result is None else result
 

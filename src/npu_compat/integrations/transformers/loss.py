@@ -63,7 +63,11 @@ def _chunked(loss_utils: Any, original: Callable[..., Tensor]) -> Callable[..., 
         **kwargs: Any,
     ) -> Tensor:
         deferred = logits if type(logits) is DeferredLogits else None
-        if not torch.compiler.is_compiling() and _is_worth_chunking(logits, vocab_size):
+        if (
+            not torch.compiler.is_compiling()
+            and _is_worth_chunking(logits, vocab_size)
+            and _is_count(num_items_in_batch)
+        ):
             is_unchanged = loss_utils.fixed_cross_entropy is reduce and _is_torchs(functional.cross_entropy)
             if not is_unchanged or not options.isdisjoint(kwargs):
                 record_unfused(_NAME, "loss", "another library or a keyword has changed its formula")
@@ -88,6 +92,10 @@ def _is_worth_chunking(logits: Any, vocab_size: int) -> bool:
     return bool(logits.shape[-1] == vocab_size)
 
 
+def _is_count(divisor: Any) -> bool:
+    return not isinstance(divisor, Tensor) or (divisor.numel() == 1 and not divisor.requires_grad)
+
+
 def _is_torchs(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.")
 
@@ -108,9 +116,7 @@ def _some_rows(rows: Tensor, labels: Tensor, *rest: Any) -> Sequence[Any]:
     return rows[::step], labels[::step], *rest
 
 
-def _in_chunks(logits: Tensor, labels: Tensor, ignore_index: int, divisor: Any) -> Tensor | None:
-    if isinstance(divisor, Tensor) and (divisor.numel() != 1 or divisor.requires_grad):
-        return None
+def _in_chunks(logits: Tensor, labels: Tensor, ignore_index: int, divisor: Any) -> Tensor:
     return chunked_loss.cross_entropy(logits, chunked_loss.targets_of(labels, ignore_index, divisor))
 
 
@@ -122,9 +128,7 @@ def _projected_in_chunks(
     weight: Tensor,
     bias: Tensor | None,
     logits: DeferredLogits,
-) -> Tensor | None:
-    if isinstance(divisor, Tensor) and (divisor.numel() != 1 or divisor.requires_grad):
-        return None
+) -> Tensor:
     targets = chunked_loss.targets_of(labels, ignore_index, divisor)
     if logits.predictions is not None:
         logits.predictions.clear()  # The first-call check has been here with a few rows.

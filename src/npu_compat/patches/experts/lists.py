@@ -12,7 +12,7 @@ from torch.nn.modules import module as module_hooks
 
 from npu_compat.ascend import modes
 from npu_compat.attention.tracing import never_traced
-from npu_compat.kernels import PLAIN_TYPES, activation, experts, is_fusable
+from npu_compat.kernels import PLAIN_TYPES, activation, experts, is_fusable, is_hooked
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import autocast_dtype
 from npu_compat.patches.fusion import questions
@@ -49,12 +49,12 @@ def _weights(block: Any, x: Tensor) -> list[Tensor] | None:
         return None
     weights: list[Any] = []
     for expert in listed:
-        if expert is None or experts.is_hooked(expert) or not (names := questions.swiglu_projections(expert, x)):
+        if expert is None or is_hooked(expert) or not (names := questions.swiglu_projections(expert, x)):
             return None
         for name in names:
             linear: Any = expert._modules[name]
             weights.append(linear.weight)
-            if experts.is_hooked(linear) or linear.bias is not None or type(weights[-1]) not in PLAIN_TYPES:
+            if is_hooked(linear) or linear.bias is not None or type(weights[-1]) not in PLAIN_TYPES:
                 return None
     return weights
 

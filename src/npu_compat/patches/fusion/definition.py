@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import modes
+from npu_compat.ascend import capture, modes
 from npu_compat.core.edits import Edits
 
 NORM, ROTARY, GATED_MLP = "norm", "rotary", "gated MLP"
@@ -51,7 +51,7 @@ class Definition:
 
         while _postponed:
             _postponed.popitem()[1]()
-        if not recognise.can_trace_now():
+        if capture.is_capturing():  # A trace runs operators on the card, and the graph would record them.
             return NotImplemented
         self._traces += 1
         if (variant := recognise.variant(self, arguments)) is None:

@@ -7,18 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npu_compat.ascend import capture, chips, modes
+from npu_compat.ascend import chips, modes
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.patches.fusion import codegen, formulas
 from npu_compat.patches.fusion.definition import ENABLED, Definition
 from npu_compat.patches.fusion.graph import Graph, Node, nodes_in
 from npu_compat.patches.fusion.proxies import Refusal
 from npu_compat.patches.fusion.tracer import Tracer
-
-
-def can_trace_now() -> bool:
-    """A trace runs operators on the card, and a graph under capture would record them."""
-    return not capture.is_capturing()
 
 
 def variant(definition: Definition, arguments: Sequence[Any]) -> Callable[..., Any] | None:
