@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/helpers"))
@@ -26,13 +27,16 @@ LAYERS = {"npu_compat": "npu_compat", "transfer_to_npu": "torch_npu.contrib.tran
 
 def measure(layer, options):
     """Each pair's fault, "" where it has none."""
-    importlib.import_module("torch")
+    import torch
+
     importlib.import_module(LAYERS[layer])
     import opinfo_comparison
     import opinfo_samples
     from recorder import each_in_a_child
 
     warnings.simplefilter("ignore")
+    if layer == "transfer_to_npu":  # It has no compute capability, and torch's samples ask for one as they load.
+        torch.cuda.get_device_capability = lambda device=None: (8, 0)
     ops = [op for op in opinfo_samples.operators() if re.search(options.only, opinfo_samples.name_of(op))]
     pairs = opinfo_samples.pairs(ops)
     outcomes = each_in_a_child(lambda pair: [opinfo_comparison.first_fault(*pair, options.samples)], pairs, seconds=120)
@@ -60,7 +64,8 @@ def main():
         layer, file = options.measure
         Path(file).write_text(json.dumps(measure(layer, options)))
         return
-    faults = {layer: in_a_new_process(layer) for layer in options.layers}
+    with ThreadPoolExecutor() as pool:
+        faults = dict(zip(options.layers, pool.map(in_a_new_process, options.layers), strict=True))
     if not all(faults.values()):
         sys.exit(f"no operator's name matches {options.only!r}")
     emulated = bool(os.environ.get("NPU_COMPAT_EMULATED"))
