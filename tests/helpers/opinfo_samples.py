@@ -52,6 +52,7 @@ def samples(op, dtype, most, among=24):
     given = itertools.islice(op.sample_inputs_func(op, "cpu", dtype, False), among)
     calls = [((sample.input, *sample.args), dict(sample.kwargs)) for sample in given]
     calls = [c for c in calls if all(t.layout == torch.strided and t.numel() < _MOST_ELEMENTS for t in tensors(c))]
+    calls = [call for call in calls if not call[1].get("dropout_p")]  # Each device drops other elements.
     # Empty tensors and scalars often return before any kernel, so they come last.
     plain = [call for call in calls if all(t.numel() and t.dim() for t in tensors(call[0][0]))]
     rest = [call for call in calls if not any(call is other for other in plain)]

@@ -140,3 +140,10 @@ def test_mode_with_out():
     out = torch.empty(0, device="cuda"), torch.empty(0, dtype=torch.long, device="cuda")
     torch.mode(torch.tensor([[1.0, 5, 5], [2, 2, 7]]).cuda(), out=out)
     assert [each.tolist() for each in out] == [[5, 2], [2, 1]]
+
+
+def test_a_cast_method_takes_channels_last():
+    x = torch.randn(2, 3, 4, 5)
+    made, expected = (each.half(memory_format=torch.channels_last) for each in (x.cuda(), x))
+    assert made.stride() == expected.stride() and torch.equal(made.cpu(), expected)
+    agree(lambda x: [x.float(memory_format=torch.channels_last)], x)

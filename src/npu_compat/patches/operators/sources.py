@@ -22,15 +22,9 @@ _TAKE_A_DTYPE = (
 _GIVE_A_DTYPE: dict[str, torch.dtype] = {
     **dict.fromkeys(("complex", "polar", "view_as_complex", "stft", "eig", "eigvals"), torch.complex64),
     **{name: torch.complex64 for name in torch.fft.__all__ if name.endswith(("fft", "fft2", "fftn"))},
-    "cfloat": torch.complex64,
-    "cdouble": torch.complex128,
     "float_power": torch.float64,
-    "int": torch.int32,
-    "short": torch.int16,
-    "char": torch.int8,
-    "byte": torch.uint8,
-    "bool": torch.bool,
 }
+_CASTS = ("float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble", "chalf")
 
 
 def apply(edits: Edits) -> None:
@@ -44,6 +38,8 @@ def apply(edits: Edits) -> None:
             torch_private.wrap_tensor_method(edits, name, wrapper_of)
     for name in ("view", "reshape", "permute", "expand"):
         torch_private.wrap_tensor_method(edits, name, _reshaping)
+    for name in _CASTS:
+        torch_private.wrap_tensor_method(edits, name, _casting)
     torch_private.wrap_tensor_method(edits, "double", _double)
     for name in ("bincount", "reshape", "permute", "unflatten"):
         torch_private.wrap_builtin(edits, torch, name, _noticing)
@@ -81,6 +77,23 @@ def _reshaping(original: Callable[..., Any]) -> Callable[..., Any]:
         return made
 
     return reshaping
+
+
+def _casting(original: Callable[..., Any]) -> Callable[..., Any]:
+    unseen, tensor_type = guards.UNSEEN, torch.Tensor
+
+    def casting(self: torch.Tensor, **kwargs: Any) -> Any:
+        if not kwargs:
+            made = original(self)
+        elif "memory_format" in kwargs and on_card(self):  # torch_npu refuses channels_last here.
+            made = torch.Tensor.to(original(self), **kwargs)
+        else:
+            made = original(self, **kwargs)
+        if made is not self and type(made) is tensor_type and made.dtype in unseen:
+            guards.notice(made)
+        return made
+
+    return casting
 
 
 def _noticing(original: Callable[..., Any]) -> Callable[..., Any]:
