@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npu_compat.ascend import observers
+from npu_compat.ascend import dispatcher
 from npu_compat.core.edits import Edits
 from npu_compat.diagnosis import compare
 from npu_compat.diagnosis.compare import reference, results, rounding, sampler
@@ -47,7 +47,7 @@ def planted(operator, spoil):
     later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(keys, *args, **kwargs):
-        result = function.redispatch(keys & later, *observers._with_tensors(function, args), **kwargs)
+        result = function.redispatch(keys & later, *dispatcher.with_tensors(function, args), **kwargs)
         return spoil(result) if keys.has(torch._C.DispatchKey.PrivateUse1) else result
 
     library = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
