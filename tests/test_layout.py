@@ -56,7 +56,8 @@ def test_every_area_has_a_place_in_that_order():
 
 
 def test_private_torch_names_are_gathered():
-    private = re.compile(r"torch(_npu)?(\.\w+)*\._[A-Za-z]")
+    # An operator's name is part of its schema, which torch keeps stable even if it starts with an underscore.
+    private = re.compile(r"torch(_npu)?(?!\.ops\.aten\.)(\.\w+)*\._[A-Za-z]")
     users = {file.relative_to(PACKAGE) for file in FILES if any(map(private.match, dotted_names(file)))}
     elsewhere = {str(file) for file in users if file.parts[0] not in ("patches", "ascend")}
     assert elsewhere == {"emulator/guest/internals.py"}

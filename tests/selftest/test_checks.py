@@ -14,7 +14,7 @@ from npu_compat.kernels.checked import Fusion
 from npu_compat.selftest import checks, plan
 from npu_compat.selftest.checks import model
 from npu_compat.selftest.checks.common import Setting, measure
-from npu_compat.selftest.results import Measure, Skip
+from npu_compat.selftest.results import Measure, NotApplicable
 
 ON_ONE_CARD = [check for check in plan.CHECKS if not plan.needs_all_cards(check) and check != "rules.table"]
 FORWARD, DECODE = "npu_fusion_attention", "npu_fused_infer_attention_score"
@@ -26,7 +26,7 @@ def broken_measures(check, folder):
     torch.manual_seed(0)
     try:
         yielded = list(function(Setting(True, folder)))
-    except Skip as reason:
+    except NotApplicable as reason:
         pytest.skip(str(reason))
     assert yielded
     return [item for item in yielded if isinstance(item, Measure) and not item.holds]
@@ -156,7 +156,7 @@ def test_a_fusion_that_was_switched_off_fails_the_model_check(monkeypatch, tmp_p
 
 def test_without_transformers_the_model_check_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(Skip, match="transformers is not installed"):
+    with pytest.raises(NotApplicable, match="transformers is not installed"):
         list(model.llama(None))
 
 

@@ -60,7 +60,9 @@ def _cuda_only_reason(requirement: Requirement, parent: str | None) -> str | Non
     if found := incompatibilities.of_package(name):
         return None if found.installs else f"It needs an NVIDIA card. {found.alternative}"
     return (
-        "It needs an NVIDIA card." if name.startswith("nvidia-") or name in ("cuda-toolkit", "cuda-bindings") else None
+        "It needs an NVIDIA card."
+        if name.startswith(("nvidia-", "jax-cuda")) or name in ("cuda-toolkit", "cuda-bindings")
+        else None
     )
 
 

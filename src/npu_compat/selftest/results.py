@@ -30,7 +30,7 @@ class Figure(NamedTuple):
     unit: str
 
 
-class Skip(Exception):
+class NotApplicable(Exception):
     """The check does not apply here. The message says why."""
 
 

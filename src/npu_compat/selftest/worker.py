@@ -10,7 +10,7 @@ from pathlib import Path
 import npu_compat
 from npu_compat.diagnosis import isolation
 from npu_compat.diagnosis.isolation import Message
-from npu_compat.selftest.results import Figure, Measure, Skip
+from npu_compat.selftest.results import Figure, Measure, NotApplicable
 
 
 def _failure(error: BaseException) -> Message:
@@ -53,7 +53,7 @@ def _run(check: str, job: Message) -> Message:
             else:
                 outcome["measures" if isinstance(item, Measure) else "notes"].append(item)
         torch.cuda.synchronize()  # A failure in the card's queue belongs to this check.
-    except Skip as reason:
+    except NotApplicable as reason:
         outcome["skip"] = str(reason)
     except Exception as error:
         outcome.update(_failure(error))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.selftest.results import Figure, Measure, Skip
+from npu_compat.selftest.results import Figure, Measure, NotApplicable
 
 Yields = Iterator[Measure | Figure | str]
 
@@ -31,9 +31,9 @@ def require_operator(name: str, argument: str | None = None) -> Callable[..., Te
     from npu_compat.ascend import chips
 
     if not chips.has_fused_operators():
-        raise Skip("this chip has no fused operators, so npu_compat does not call them")
+        raise NotApplicable("this chip has no fused operators, so npu_compat does not call them")
     if not hasattr(torch.ops.npu, name) or (argument and not chips.takes(name, argument)):
-        raise Skip(f"this torch_npu has no {name}" + (f" with `{argument}`" if argument else ""))
+        raise NotApplicable(f"this torch_npu has no {name}" + (f" with `{argument}`" if argument else ""))
     return getattr(torch.ops.npu, name)  # type: ignore[no-any-return]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from npu_compat.selftest.checks.common import Setting, Yields, compare, half_dtype, random
-from npu_compat.selftest.results import Skip
+from npu_compat.selftest.results import NotApplicable
 
 
 def _product(dtype: torch.dtype, tolerance: float) -> Yields:
@@ -29,5 +29,5 @@ def float16(setting: Setting) -> Yields:
 
 def bfloat16(setting: Setting) -> Yields:
     if half_dtype() != torch.bfloat16:
-        raise Skip("this chip has no bf16")
+        raise NotApplicable("this chip has no bf16")
     return _product(torch.bfloat16, 1e-2)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_compat.core import routes
 from npu_compat.selftest.checks.common import TOLERANCES, Setting, Yields, half_dtype, holds, measure
-from npu_compat.selftest.results import Skip
+from npu_compat.selftest.results import NotApplicable
 
 SMALL = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -20,7 +20,7 @@ SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 def language_model(family: str, **sizes: int) -> Any:
     """It has random weights, on the default device."""
     if not importlib.util.find_spec("transformers"):
-        raise Skip("transformers is not installed")
+        raise NotApplicable("transformers is not installed")
     import transformers
 
     return getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**sizes))

@@ -13,7 +13,7 @@ from npu_compat.attention import operators as engine_limits
 from npu_compat.attention.plan import MAX_SEQUENCES, MAX_TOKENS
 from npu_compat.selftest.checks import dense
 from npu_compat.selftest.checks.common import TOLERANCES, Setting, Yields, compare, measure, random, require_operator
-from npu_compat.selftest.results import Skip
+from npu_compat.selftest.results import NotApplicable
 
 _SCALE = 0.25
 _QUERIES, _KEYS = (5, 1, 19), (9, 4, 19)
@@ -178,7 +178,7 @@ def sink(setting: Setting) -> Yields:
     """A sink joins the softmax's denominator only, and has a gradient."""
     require_operator("npu_fusion_attention", "sink")
     if not engine_limits.card().has_sinks:
-        raise Skip("sinks need CANN 8.5")
+        raise NotApplicable("sinks need CANN 8.5")
     reference = dense.attention("BSND", dense.band(19, 19), scale=_SCALE)
     inputs = {**dense.inputs("BSND", 19), "sink": random(dense.HEADS, dtype=torch.float32)}
     yield from compare("BSND", _operator("BSND", **_masked(3)), reference, inputs)

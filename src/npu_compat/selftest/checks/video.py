@@ -10,14 +10,14 @@ import torch
 
 from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.selftest.checks.common import Setting, Yields, measure
-from npu_compat.selftest.results import Skip
+from npu_compat.selftest.results import NotApplicable
 
 _FRAMES, _RATE, _HEIGHT, _WIDTH = 12, 10, 48, 64
 
 
 def frames(setting: Setting) -> Yields:
     if not importlib.util.find_spec("av"):
-        raise Skip(f"PyAV is not installed: {INSTALL_VIDEO}")
+        raise NotApplicable(f"PyAV is not installed: {INSTALL_VIDEO}")
     import av
     from torchcodec.decoders import VideoDecoder
 
