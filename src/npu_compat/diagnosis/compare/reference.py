@@ -23,7 +23,7 @@ _NAMESPACES = ("aten", "torchvision")
 # These allocate memory or describe it, so their results have no values to compare.
 _NO_VALUES = re.compile(r"(new_)?empty|resize_|set_$|_unsafe_view|_?unsafe_split|record_stream|is_|sym_|_pin_memory")
 # After their first result, these return a workspace whose contents each device chooses for itself.
-_WITH_WORKSPACE = re.compile(r"_?(native_)?batch_norm|_embedding_bag|log_sigmoid|_ctc_loss|nll_loss")
+_WITH_WORKSPACE = re.compile(r"_?(native_)?batch_norm|_embedding_bag|log_sigmoid|_ctc_loss|nll_loss|max_pool2d_with")
 _HF32 = {"conv": re.compile("convolution"), "matmul": re.compile("mm$|matmul|linear|mv$")}
 
 
