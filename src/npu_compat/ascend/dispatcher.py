@@ -104,6 +104,8 @@ def stand_before(edits: Edits, operator: Any, handler: Callable[..., Any], above
     tensor_places = [place for place, parameter in enumerate(parameters) if str(parameter.type) == "Tensor"]
 
     def kernel(former: Callable[..., Any], keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(keyset) is not _C.DispatchKeySet:
+            return _without_the_former_kernel(operator, keyset, *args, **kwargs)
         for place in tensor_places:
             if place < len(args) and type(args[place]) in _NUMBERS:
                 args = tuple(with_tensors(operator, args))
@@ -120,6 +122,15 @@ def stand_before(edits: Edits, operator: Any, handler: Callable[..., Any], above
             ours = functools.partial(kernel, _standing.get((operator, key), former))
             edits.set_item(_standing, (operator, key), ours)
             library.impl(name, key, ours, True)
+
+
+def _without_the_former_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Under a dispatch mode, torch hands the call of a replaced Python kernel, as the emulator's are, back to ours."""
+    for alias in ("CompositeImplicitAutograd", "Autograd"):
+        if has_kernel(operator, alias):
+            return operator._op_dk(getattr(_C.DispatchKey, alias), *args, **kwargs)
+    with _C._AutoDispatchBelowAutograd():
+        return operator(*args, **kwargs)
 
 
 def _former_kernels(operator: Any, above_autograd: bool) -> dict[str, Callable[..., Any]]:
