@@ -2,7 +2,8 @@
 # Sets up what is needed, then runs the tests: on two emulated cards, except those that need no torch.
 # Other arguments go to pytest.
 #
-#   scripts/test.sh                   the whole suite, on torch 2.13 and transformers 5
+#   scripts/test.sh                   all but the slow tests of frameworks, on torch 2.13 and transformers 5
+#   scripts/test.sh -m frameworks     those slow tests
 #   scripts/test.sh --stack 2.10      the single-process tests, on torch 2.10 (or 2.8, 2.7) and transformers 4.57
 #   scripts/test.sh -n 0 tests/video  one folder, in one process
 set -euo pipefail
@@ -24,6 +25,6 @@ on_cards=("$environment/bin/npu-compat" run --emulate -- python -m pytest -n 2)
 
 plain=0 emulated=0 no_tests=5
 "$environment/bin/python" -m pytest -n 2 "$@" || plain=$?
-"${on_cards[@]}" -m "not torch_free" "$@" || emulated=$?
+"${on_cards[@]}" -m "not (torch_free or frameworks)" "$@" || emulated=$?
 # The arguments may choose tests of only one kind.
 exit $((plain == no_tests ? emulated : emulated == no_tests ? plain : plain | emulated))

@@ -230,5 +230,7 @@ def test_a_second_run_at_once_is_refused(source, tmp_path, capsys, refusal):
 
 
 def test_ctrl_c_says_how_to_resume(source, tmp_path):
-    done = support.python(SIGNALLED + "run(2, 14, 'out')", env=support.laptop_environment(), cwd=tmp_path, status=130)
+    # A shell's background job inherits an ignored SIGINT.
+    script = SIGNALLED + "import signal; signal.signal(2, signal.default_int_handler); run(2, 14, 'out')"
+    done = support.python(script, env=support.laptop_environment(), cwd=tmp_path, status=130)
     assert "again to resume" in done.stderr and "Traceback" not in done.stderr

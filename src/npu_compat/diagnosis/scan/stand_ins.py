@@ -31,7 +31,7 @@ def _names_in(module: str) -> frozenset[str]:
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
         elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name)
+            names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
             package = module if file.stem == "__init__" else module.rpartition(".")[0]
             origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)

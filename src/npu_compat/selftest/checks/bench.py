@@ -59,10 +59,11 @@ def _ways_to_attend(lengths: list[int]) -> Iterator[tuple[str, Callable[..., Ten
 
     yield "sdpa", sdpa
     if importlib.util.find_spec("transformers"):
-        from transformers.integrations.npu_flash_attention import npu_flash_attn_varlen_func
-
+        # The layer replaces the functions in the imported module, so a second copy of it is loaded.
+        spec: Any = importlib.util.find_spec("transformers.integrations.npu_flash_attention")
+        spec.loader.exec_module(built_in := importlib.util.module_from_spec(spec))
         options = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "causal": True}
-        yield "transformers", functools.partial(npu_flash_attn_varlen_func, **options)
+        yield "transformers", functools.partial(built_in.npu_flash_attn_varlen_func, **options)
 
 
 def attention_speed(setting: Setting) -> Yields:

@@ -39,7 +39,7 @@ def check(layer: object, arguments: dict[str, Any], has_dense_mask: bool) -> Non
         value = arguments[name]
         if value is None or (has_dense_mask and name in CHOOSE_KEYS):
             continue
-        if name in CHOOSE_KEYS or (value is not False and name in _read_by_eager_attention(type(layer).__module__)):
+        if name in CHOOSE_KEYS or (value is not False and name in _read_by_eager_attention(layer)):
             raise NotImplementedError(
                 f'this model\'s attention depends on `{name}`, which fused attention cannot follow. Use "sdpa" or '
                 '"eager" as attn_implementation.'
@@ -53,10 +53,12 @@ def check(layer: object, arguments: dict[str, Any], has_dense_mask: bool) -> Non
             )
 
 
-@functools.cache
-def _read_by_eager_attention(module: str) -> frozenset[str]:
+def _read_by_eager_attention(layer: object) -> frozenset[str]:
     """The parameters of the eager attention in a layer's module, and the keys that it may look up in its kwargs."""
-    eager = getattr(sys.modules.get(module), "eager_attention_forward", None)
-    if not inspect.isfunction(eager := eager and inspect.unwrap(eager)):
-        return frozenset()
+    eager = getattr(sys.modules.get(type(layer).__module__), "eager_attention_forward", None)
+    return _names_in(eager) if inspect.isfunction(eager := eager and inspect.unwrap(eager)) else frozenset()
+
+
+@functools.cache
+def _names_in(eager: Any) -> frozenset[str]:
     return frozenset({*inspect.signature(eager).parameters, *(c for c in eager.__code__.co_consts if type(c) is str)})
