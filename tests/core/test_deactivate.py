@@ -5,7 +5,7 @@ from support import python
 ROUND_TRIP = """
 import os, sys, threading, types
 import safetensors.torch, torch, torch._dynamo, torch.distributed.fsdp, transformers.modeling_utils
-import transformers.training_args
+import transformers.masking_utils, transformers.training_args
 from torch import zeros
 from torch.cuda import is_available
 

@@ -46,15 +46,21 @@ def planted(operator, spoil):
     function = getattr(getattr(torch.ops.aten, name), overload or "default")
     later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
+    is_planted = True
+
+    # Under a dispatch mode torch calls the last Python kernel that was registered, even after it is withdrawn.
     def kernel(keys, *args, **kwargs):
+        if not is_planted and (guard := dispatcher._standing.get((function, "BackendSelect"))):
+            return guard(keys, *args, **kwargs)
         result = function.redispatch(keys & later, *dispatcher.with_tensors(function, args), **kwargs)
-        return spoil(result) if keys.has(torch._C.DispatchKey.PrivateUse1) else result
+        return spoil(result) if is_planted and keys.has(torch._C.DispatchKey.PrivateUse1) else result
 
     library = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
     library.impl(operator, "BackendSelect", kernel, True)
     try:
         yield
     finally:
+        is_planted = False
         library.reset()
 
 

@@ -199,12 +199,14 @@ def with_tensors(operator: Any, args: tuple[Any, ...]) -> Iterator[Any]:
     beside = next((value for value in args if isinstance(value, torch.Tensor)), None)
     for value, parameter in zip(args, operator._schema.arguments, strict=False):
         is_number = isinstance(value, int | float | complex) and str(parameter.type) == "Tensor"
-        yield _as_tensor(value, beside) if is_number and beside is not None else value
+        yield _as_tensor(value, beside) if is_number else value
 
 
-def _as_tensor(number: complex, beside: torch.Tensor) -> torch.Tensor:
+def _as_tensor(number: complex, beside: torch.Tensor | None) -> torch.Tensor:
     """A tensor that leads to the same result dtype as the number does, with as many of its digits as that allows."""
-    dtype = torch.result_type(beside, number)
     widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
     exact = torch.tensor(number, dtype=widest, device="cpu")
+    if beside is None:  # TorchScript passes two sizes so.
+        return exact
+    dtype = torch.result_type(beside, number)
     return exact if torch.result_type(beside, exact) == dtype else exact.to(dtype)

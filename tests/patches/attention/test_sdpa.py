@@ -227,6 +227,14 @@ def test_callers_that_reach_it_indirectly():
     close(script.f(q.cuda(), PADDING.cuda()), sdpa(q, q, q, PADDING))
 
 
+def test_it_stays_fused_after_a_tensor_of_many_dimensions():
+    torch.zeros([2] * 10, device="cuda")
+    q = torch.randn(1, 2, 8, 16, device="cuda", requires_grad=True)
+    counters().reset()
+    F.scaled_dot_product_attention(q, q, q, torch.zeros(8, 8, device="cuda"))
+    assert len(counters().launches) == 1
+
+
 def test_it_is_traced_as_a_whole_graph():
     def layers(q, k, v, visible, added):
         return sdpa(sdpa(sdpa(q, k, v, visible), k, v, added), k, v, is_causal=True)

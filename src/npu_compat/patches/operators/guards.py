@@ -154,7 +154,9 @@ def _noticing_the_result(proceed: Callable[..., Any], /, *args: Any) -> Any:
 
 def _kernels() -> list[str]:
     names = dispatcher.names_with_a_kernel("aten", "PrivateUse1")
-    return [name for name in names if not name.startswith(_WITHOUT_A_LAUNCH) and not dispatcher.is_view(name)]
+    # The sdpa patch takes any rank itself, and before torch 2.9 a guard would put torch's unfused formula in its place.
+    left_alone = (*_WITHOUT_A_LAUNCH, "scaled_dot_product_attention")
+    return [name for name in names if not name.startswith(left_alone) and not dispatcher.is_view(name)]
 
 
 def _guard(names: Iterable[str]) -> None:
