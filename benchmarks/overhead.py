@@ -40,6 +40,7 @@ SUMMED = [
     "x.device",
     "x.view(2)",
     "x.reshape(2)",
+    "x.float()",
     "a + a",
     "m @ m",
     "torch.mm(m, m)",

@@ -31,6 +31,6 @@ PATCHES: tuple[Patch, ...] = (
         "out-dtype",
         "torch",
         "patches.operators.out_dtype:apply",
-        "`mm`, `bmm`, `addmm` and `baddbmm` take `out_dtype` before torch_npu 2.9.",
+        "`mm`, `bmm`, `addmm` and `baddbmm` take `out_dtype` where torch_npu has no kernel for it.",
     ),
 )

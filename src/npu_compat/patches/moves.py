@@ -40,6 +40,7 @@ def apply(edits: Edits) -> None:
 def _to(original: Callable[..., Any]) -> Callable[..., Any]:
     npu_of, tensor_type, dtype_type, float64 = NPU_OF.get, torch.Tensor, torch.dtype, torch.float64
     unseen, rank = guards.UNSEEN, guards.PLAIN_RANK
+    is_usual = frozenset({"device", "dtype", "non_blocking"}).issuperset
 
     # Models call this in every layer, so the usual cases make no further call.
     def to(self: torch.Tensor, target: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
@@ -51,6 +52,12 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
         elif kind is dtype_type:
             if rest or kwargs or target is float64 or target in unseen:
                 return _unusual_to(original, self, (target, *rest), kwargs)
+        elif target is _NOT_GIVEN and type(device := kwargs.get("device")) is Device and is_usual(kwargs):
+            if kwargs.get("dtype") in unseen:
+                return _unusual_to(original, self, (), kwargs)
+            kwargs["device"] = npu_of(device_code(device), device)
+            moved = original(self, **kwargs)
+            return moved if moved is self else guards.notice(moved)
         elif target is None or target is _NOT_GIVEN or target is float or isinstance(target, str):
             return _unusual_to(original, self, () if target is _NOT_GIVEN else (to_npu(target), *rest), kwargs)
         if (rest and rest[0] in unseen) or (kwargs and kwargs.get("dtype") in unseen):

@@ -185,7 +185,9 @@ def test_memory_is_linear_in_length(score_mod):
 
 
 @pytest.mark.parametrize("settings", [{}, {"backend": "eager"}, {"backend": "aot_eager", "fullgraph": True}], ids=str)
-def test_compiled(settings):
+def test_compiled(settings, monkeypatch):
+    # torch 2.10 cannot trace its own warning about return_lse, on any device.
+    monkeypatch.setattr(upstream, "_warn_once", lambda *args, **kwargs: None, raising=False)
     torch.compiler.reset()
     ids = DOCUMENT[1, 120:140]
     on_card = ids.cuda()

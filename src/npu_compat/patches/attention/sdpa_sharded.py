@@ -18,6 +18,7 @@ from npu_compat.patches.attention import sdpa
 
 # torch_npu 2.13 has this module, which swaps torch's ring attention for one over torch_npu's own operator.
 _TORCH_NPU_RING = "torch_npu.distributed.tensor.experimental._context_parallel"
+_TORCH_RING = "torch.distributed.tensor.experimental._context_parallel._attention"
 
 
 def takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -48,3 +49,6 @@ def serve_inference_mode(edits: Edits) -> None:
         return (sdpa.attend if args[0].device.type == "npu" else operator.decompose)(*args, **kwargs)
 
     edits.set_item(DTensor._op_dispatcher._custom_op_handlers, sdpa.OPERATOR, handler)
+    # torch 2.10's context_parallel goes back to the table that it saw at import, which torch_npu has since replaced.
+    if (earlier := getattr(sys.modules.get(_TORCH_RING), "exitsing_custom_ops", None)) is not None:
+        edits.set_item(earlier, sdpa.OPERATOR, handler)
