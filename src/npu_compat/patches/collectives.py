@@ -22,6 +22,9 @@ _OPERATORS = (
     *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "alltoall_", "alltoall_base_"),
 )
+# gloo's thread needs the GIL to free a tensor, and torch_npu holds the GIL at exit while it waits for that thread. So
+# the last collective's tensors are kept here, where the main thread frees them.
+_last_on_the_host: list[Any] = []
 
 
 def _is_on_the_host(group: Any) -> bool:
@@ -89,6 +92,7 @@ def _via_host(operator: Any, *args: Any, **kwargs: Any) -> Any:
     copies = torch_private.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), args)
     result = operator(*copies, **kwargs)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    _last_on_the_host[:] = copies, result
     outputs = torch_private.tree_leaves(args[0])
     for output, copy in zip(outputs, torch_private.tree_leaves(copies[0]), strict=True):
         output.detach().copy_(copy)
