@@ -69,11 +69,11 @@ TEXT = (
 @pytest.mark.pretrained
 def test_a_real_model(tmp_path, capsys):
     """Its width, 576, is no multiple of the block."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    original = Path(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
-    )
+    # The files are fetched by name, since a mirror of the hub may not list them.
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        original = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent
     stored, dense = quantise_projections(read(original), (128, 128))
     config = json.loads((original / "config.json").read_text()) | {"quantization_config": fp8_settings([128, 128])}
     fp8 = save(tmp_path / "fp8", stored, config, shards=3)
