@@ -75,9 +75,10 @@ def test_pipeline(saved, device, card):
 def test_trainer_with_tf32_and_fp16_on_one_of_two_cards(saved, tmp_path):
     # In a process of its own, since Trainer and tf32 set global state.
     source = f"""
-        import npu_compat, torch
+        import npu_compat, sys, torch
         from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
         from support import on_card
+        sys.setswitchinterval(1e-5)  # Trainer's memory monitor is a busy loop, which holds the GIL for this long.
         model = AutoModelForCausalLM.from_pretrained({saved!r})
         dtypes = set()
         model.lm_head.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
