@@ -1,5 +1,6 @@
 """The suite runs on two emulated cards, with the layer on. Plain pytest runs the files that need neither."""
 
+import gc
 import os
 import re
 from importlib.metadata import version
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import npu_compat
 from npu_compat.core import routes
 
+gc.set_threshold(100_000)  # Garbage collection is slow with torch and transformers loaded.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Some libraries contact the model hub as they are imported. Only a test marked `pretrained` may.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")

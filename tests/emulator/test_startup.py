@@ -6,7 +6,7 @@ import pytest
 
 from npu_compat.emulator import session
 from npu_compat.processes.startup import environment_with_layer
-from support import card_environment, laptop_environment, python
+from support import HELPERS, card_environment, laptop_environment, python
 
 
 def test_start_up_loads_neither_the_layer_nor_torch():
@@ -23,7 +23,7 @@ def test_a_script_that_overwrites_pythonpath_keeps_the_cards(tmp_path):
 def test_every_sitecustomize_runs_once(tmp_path, layer_first):
     (tmp_path / "sitecustomize.py").write_text("print('the user')")
     given = card_environment()
-    given["PYTHONPATH"] += os.pathsep + str(tmp_path)
+    given["PYTHONPATH"] = given["PYTHONPATH"].replace(str(HELPERS), str(tmp_path))
     source = "import sys; print({'npu_compat_hook', 'npu_compat_emulator'} <= set(sys.modules))"
     with session(2, given if layer_first else environment_with_layer(given)) as environment:
         done = python(source, env=environment_with_layer(environment) if layer_first else environment)

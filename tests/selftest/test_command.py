@@ -29,7 +29,7 @@ def planted(tmp_path):
         (tmp_path / "sitecustomize.py").write_text(
             f"import sys\nif 'npu_compat.selftest.worker' in sys.orig_argv:\n{textwrap.indent(start, '    ')}"
         )
-        return {"PYTHONPATH": os.pathsep.join([card_environment()["PYTHONPATH"], str(tmp_path)])}
+        return {"PYTHONPATH": os.pathsep.join([str(tmp_path), card_environment()["PYTHONPATH"]])}
 
     return plant
 
