@@ -297,7 +297,10 @@ def test_an_ordinary_log_gives_no_finding(explain):
     assert explain(b"")[0] == 0
 
 
-@pytest.mark.parametrize(("data", "reason"), [(b"PK\x03\x04", "zip"), (gzip.compress(b"a" * 99)[:-9], "ended")])
+# The gzip header holds a time, which is fixed so that every pytest worker derives the same test id from the data.
+@pytest.mark.parametrize(
+    ("data", "reason"), [(b"PK\x03\x04", "zip"), (gzip.compress(b"a" * 99, mtime=0)[:-9], "ended")]
+)
 def test_a_log_that_cannot_be_read_is_not_called_clean(explain, data, reason):
     status, printed = explain(data)
     assert status == 2 and reason in printed.err
