@@ -105,7 +105,8 @@ def test_a_clean_fine_tuning_run_has_no_mismatch_and_is_unchanged(comparing, dty
     [
         ("erf", lambda x: x.erf()),
         ("mm", lambda x: x.mm(x.T)),
-        ("matmul_backward", lambda x: (x.view(2, 4, 64) @ x.T).sum().backward()),
+        # Before torch 2.9, autograd stops calling this operator once any test has put a complex tensor on a card.
+        ("matmul_backward", lambda x: torch.ops.aten.matmul_backward(*[x.detach()[:, :8]] * 3, [True, True])),
         ("mul_.Tensor", lambda x: x.detach().clone().mul_(x.detach())),
         ("sum.dim_IntList", lambda x: x.sum(1)),
         ("tanh_backward", lambda x: x.tanh().sum().backward()),
