@@ -243,3 +243,15 @@ def test_a_random_operator_on_the_cpu_follows_the_generator_of_the_card():
     assert draw() != first and torch.equal(torch.get_rng_state(), state)
     torch.cuda.manual_seed(1)
     assert draw() == first
+
+
+@pytest.mark.parametrize("with_out", [False, True])
+@pytest.mark.parametrize("mean_is_a_tensor", [False, True])
+def test_normal_with_a_tensor_of_deviations_in_bfloat16(mean_is_a_tensor, with_out):
+    torch.manual_seed(0)
+    std = torch.full((20_000,), 2.0, dtype=torch.bfloat16, device="cuda")
+    out = {"out": torch.empty_like(std)} if with_out else {}
+    drawn = torch.normal(torch.full_like(std, 3.0) if mean_is_a_tensor else 3.0, std, **out)
+    on_card(drawn)
+    assert drawn.dtype == torch.bfloat16 and drawn is out.get("out", drawn)
+    assert [value.item() for value in torch.std_mean(drawn.cpu().float())] == pytest.approx([2, 3], abs=0.1)

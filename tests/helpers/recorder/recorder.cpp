@@ -13,6 +13,8 @@ struct Object {
   std::vector<Object*> items;
 };
 
+constexpr int kBool = 12;  // This is the aclDataType.
+
 // The first arguments of a call that are not floating-point, whatever its real signature is.
 constexpr int kArguments = 16;
 #define PARAMETERS \
@@ -56,7 +58,10 @@ const char* takeJournal() {
   return handed.c_str();
 }
 
-Object* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype) {
+Object* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, const int64_t* /*strides*/, int64_t offset,
+                        int /*format*/, const int64_t* /*storage_shape*/, uint64_t /*storage_rank*/, char* data) {
+  // A boolean scalar reads as true, so that op-plugin's checks of values, such as std >= 0, let the call through.
+  if (dtype == kBool && rank == 0 && data) data[offset] = 1;
   Object* tensor = make();
   *tensor = {true, dtype, {shape, shape + rank}, {}};
   return tensor;
