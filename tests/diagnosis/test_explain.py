@@ -297,9 +297,8 @@ def test_an_ordinary_log_gives_no_finding(explain):
     assert explain(b"")[0] == 0
 
 
-# The gzip header holds a time, which is fixed so that every pytest worker derives the same test id from the data.
 @pytest.mark.parametrize(
-    ("data", "reason"), [(b"PK\x03\x04", "zip"), (gzip.compress(b"a" * 99, mtime=0)[:-9], "ended")]
+    ("data", "reason"), [(b"PK\x03\x04", "zip"), (gzip.compress(b"a" * 99)[:-9], "ended")], ids=["zip", "cut gzip"]
 )
 def test_a_log_that_cannot_be_read_is_not_called_clean(explain, data, reason):
     status, printed = explain(data)
