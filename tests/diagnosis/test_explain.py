@@ -103,6 +103,9 @@ MESSAGES = {
     "collective-timeout": "EI0002: The wait execution of the Notify register times out.",
     "operator-compilation": "E40021: Failed to compile Op [Conv2D1].\nbuild op model failed, result = 500002",
     "device-file": 'docker: error while adding custom device "/dev/davinci8": no such file or directory.',
+    "container-mount": "failed to mount src: /usr/local/bin/npu-smi.failed to mount dev.failed to setup container.",
+    "cann-no-space": "[ERROR] TBE(7,python): raise error[[Errno 28] No space left on device]\nGEInitialize failed",
+    "mmcv-kernel": "RuntimeError: nms_impl: implementation for device npu:0 not found.",
     "old-driver": "Package_Error_Incorrect_Driver_Version(EE1015): rtFoo failed.\nerror code is 207000",
     "host-memory": "rtMallocHost execute failed, reason=[driver error:out of memory]\nruntime result = 207001",
     "operator-signature": "RuntimeError: npu::npu_swiglu() expected at most 2 argument(s) but received 3",
@@ -152,6 +155,39 @@ def test_a_known_error_is_found_alone_in_its_message(name):
 @pytest.mark.parametrize("entry", REAL_TEXTS, ids=lambda entry: entry.thread)
 def test_a_real_error_text_gets_its_cause_first(entry):
     assert find_in_text(entry.text)[0].error.name in entry.right_answers
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "words"),
+    [
+        (MESSAGES["container-mount"], "container-mount", "mount /usr/local/bin/npu-smi into"),
+        ("failed to mount src: /etc/hccn.conf.failed to mount dev.", "container-mount", "mount /etc/hccn.conf into"),
+        (MESSAGES["mmcv-kernel"], "mmcv-kernel", "for nms."),
+        ("bash: /usr/local/bin/npu-smi: No such file or directory", "driver-unreachable", "container"),
+        ("rtsHostRegister execution failed, the context is a null pointer", "no-context", "no device"),
+        ("ImportError: /tmp/npu_utils.so: undefined symbol: MsprofSysCycleTime", "cann-mismatch", "CANN"),
+        ('a tensor on device "npu:4" to a storage on different device "npu:0".', "mixed-devices", "two cards"),
+        ("Compile op[trans_Cast_2,] failed\nbuild op model failed, result = 500002", "operator-compilation", "compile"),
+        ("RuntimeError: Process ApiServer_0 (PID: 359) died with exit code 1", "worker-died", "does not say why"),
+    ],
+)
+def test_another_wording_of_an_error_is_known_too(text, name, words):
+    (finding,) = find_in_text(text)
+    assert finding.error.name == name
+    assert words in finding.cause
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Invalid_Argument(EE1001): rtGetDevMsg execution failed, the context is a null pointer",
+        "RuntimeError: nms_impl: implementation for device cuda:0 not found.",
+        'a tensor on device "cuda:1" to a storage on different device "cuda:0".',
+        "OSError: [Errno 28] No space left on device: 'out/model.safetensors'",
+    ],
+)
+def test_a_look_alike_is_given_no_cause(text):
+    assert "cause" not in [finding.error.kind for finding in find_in_text(text)]
 
 
 def test_each_known_error_has_a_text_and_names_only_errors_that_exist():

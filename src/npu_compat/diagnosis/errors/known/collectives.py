@@ -256,6 +256,7 @@ ERRORS = (
         'Find that worker\'s own error, higher in the log. If it has none, look for "Out of memory" in dmesg.',
         (
             "died unexpectedly",
+            ") died with exit code",
             "Worker unexpectedly exits",
             "ActorDiedError",
             "EngineDeadError",
@@ -263,7 +264,7 @@ ERRORS = (
             "WorkerProc initialization failed",
             "TimeoutError: RPC call to",
         ),
-        only_if="[Ww]orker|[Aa]ctor|Engine|RPC",
+        only_if="[Ww]orker|[Aa]ctor|Engine|RPC|ApiServer",
         kind="symptom",
         vagueness=5,
     ),

@@ -39,6 +39,14 @@ ERRORS = (
         no_detail="The operator",
     ),
     KnownError(
+        "mmcv-kernel",
+        "This mmcv has no NPU kernel for {}. It may have been built without torch_npu, or may lack that operator.",
+        "Build mmcv from source where torch_npu is installed, or run this operator on the CPU.",
+        ("_impl: implementation for device ",),
+        only_if=r"device (npu|xla):",  # The NPU of old torch_npu releases shows as "xla".
+        detail=r"(\w+)_impl: implementation",
+    ),
+    KnownError(
         "untranslated-cuda",
         "A CUDA call reached torch untranslated.",
         "Import npu_compat first in this process, or use `npu-compat run`. npu_compat.status() says if it is on.",
@@ -161,10 +169,11 @@ ERRORS = (
         (
             "Expected all tensors to be on the same device",
             "Expected NPU tensor",
+            "to a storage on different device",
             "Could not run 'npu::",
             "Could not run 'atb::",
         ),
-        only_if=r"(same device|Expected).*(npu|NPU)|'CPU' backend",
+        only_if=r"(same device|Expected|tensor on device).*(npu|NPU)|'CPU' backend",
         detail=r"two devices, (\w+(?::\d+)? and \w+(?::\d+)?)",
         no_detail="a card and the CPU, or two cards",
     ),

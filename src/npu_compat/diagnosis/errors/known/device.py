@@ -57,6 +57,7 @@ ERRORS = (
             "get platform info failed, drvErr",
             "npu-smi: command not found",
             "npu-smi: not found",
+            "npu-smi: No such file",
             "No such file or directory: 'npu-smi'",
             "EL0007",
         ),
@@ -76,6 +77,14 @@ ERRORS = (
         detail=r"(/dev/(?:davinci|devmm|hisi)\w*)",
     ),
     KnownError(
+        "container-mount",
+        "Ascend's container runtime could not mount {} into the container.",
+        "Start the container without that runtime: pass the device files with --device, and mount the driver with -v.",
+        ("failed to mount src: ",),
+        detail=r"mount src: (/[\w./-]*?)\.(?:failed|\s|$)",
+        no_detail="one of the driver's files",
+    ),
+    KnownError(
         "old-driver",
         "The driver is older than this CANN needs.",
         f"Upgrade the driver and the firmware on the host, or use an older CANN. {DOCTOR}",
@@ -86,9 +95,11 @@ ERRORS = (
         "no-context",
         "This thread has no device.",
         "Call torch.cuda.set_device (or torch.npu.set_device) in the thread before it uses the card.",
-        ("The context is empty",),
+        ("The context is empty", "the context is a null pointer"),
         (107002,),
-        only_if=r"\[Error\]|107002|The context is empty\.? *$",
+        only_if=r"\[Error\]|107002|The context is empty\.? *$|execution failed",
+        # CANN's error reporter, rtGetDevMsg, has no context after any failed start, whatever its cause.
+        unless="GetDevMsg.*the context is a null",
     ),
     KnownError(
         "fork",

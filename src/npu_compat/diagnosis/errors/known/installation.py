@@ -11,7 +11,7 @@ _IN_NNAL = (
 )
 _IN_CANN = (
     r"/(ascend-toolkit|Ascend/(?:cann|driver|nnae))\S{0,200}: undefined"
-    r"|undefined symbol: (acl|Hccl|rt[A-Z]|_ZN?K?(2ge|4gert))"
+    r"|undefined symbol: (acl|Hccl|Msprof|rt[A-Z]|_ZN?K?(2ge|4gert))"
 )
 _IN_TORCH_NPU = r"(libtorch_npu\.so|torch_npu/\S{0,100}): undefined"
 
@@ -201,6 +201,14 @@ ERRORS = (
         ("kernel_meta", "[ge.debugDir] is invalid"),
         only_if="Permission denied|Read-only file system|debugDir",
         replaces="cann-compiler",
+    ),
+    KnownError(
+        "cann-no-space",
+        "CANN's operator compiler found no space left. A disk or the shared memory may be full.",
+        "Check `df -h . ~ /tmp /dev/shm`. Free some space, or start the container with a larger --shm-size.",
+        ("No space left on device",),
+        only_if=r"TBE\(|/tbe/|kernel_meta",
+        replaces="cann-compiler acl-internal cann-python-call",
     ),
     KnownError(
         "function-not-in-cann",

@@ -144,7 +144,7 @@ ERRORS = (
         "CANN could not compile an operator. Its compiler may not support this dtype or shape.",
         "Install the kernel (ops) package, and call torch.npu.set_compile_mode(jit_compile=False). "
         "Delete the kernel_meta folder.",
-        ("E20001", "E22001", "E40021", "Failed to compile Op", "Pre-compile op"),
+        ("E20001", "E22001", "E40021", "Failed to compile Op", "Pre-compile op", "Compile op["),
         only_if="[Ff]ail|not found",
         replaces="graph-engine",
         vagueness=1,
