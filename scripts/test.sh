@@ -3,13 +3,13 @@
 # Other arguments go to pytest.
 #
 #   scripts/test.sh                   all but the slow tests, on torch 2.13 and transformers 5
-#   scripts/test.sh --slow            those: frameworks, recipes and pretrained models
-#   scripts/test.sh --stack 2.10      the single-process tests, on torch 2.10 (or 2.8, 2.7) and transformers 4.57
+#   scripts/test.sh --slow            those: frameworks, recipes, pretrained models, the selftest and the docs' examples
+#   scripts/test.sh --stack 2.10      the quick single-process tests, on torch 2.10 (or 2.8, 2.7) and transformers 4.57
 #   scripts/test.sh -n 0 tests/video  one folder, in one process
 set -euo pipefail
 . "$(dirname "$0")/common.sh"
 
-stack=$default_stack slow="frameworks or pretrained"
+stack=$default_stack slow="slow or frameworks or pretrained"
 chosen="not (torch_free or $slow)"
 case "${1:-}" in
   --slow) chosen=$slow && shift ;;

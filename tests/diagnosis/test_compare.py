@@ -216,6 +216,7 @@ def test_convolutions_compiled_code_and_inference_mode_run_under_it(comparing):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_under_torchrun_the_ranks_share_one_file_and_one_summary(tmp_path):
     source = """
         import os, torch, torch.distributed as dist

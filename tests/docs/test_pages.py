@@ -27,6 +27,7 @@ def example(source, page):
     return pytest.param(source, id=page, marks=[pytest.mark.ranks] * source.startswith("# torchrun"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [example(*each) for each in blocks("python").items()])
 def test_an_example_runs(source, tmp_path):
     assert "assert" in source, "an example shows its result by asserting it"

@@ -35,6 +35,7 @@ def planted(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_everything_passes_on_emulated_cards_and_no_speed_is_given(tmp_path):
     document, printed = selftest_with(
         "--emulate", "--bench", status=0, NPU_COMPAT_EMULATED_CANN="9.1.0", TMPDIR=tmp_path
@@ -48,6 +49,7 @@ def test_everything_passes_on_emulated_cards_and_no_speed_is_given(tmp_path):
     assert not list(tmp_path.glob("npu-compat-*"))
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_and_a_wrong_mask_each_cost_one_check(planted):
     variables = planted("""
         matmul, attention = torch.matmul, torch.ops.npu.npu_fusion_attention
@@ -80,6 +82,7 @@ def test_a_crash_a_hang_and_a_wrong_mask_each_cost_one_check(planted):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_a_dead_rank_is_named_and_the_other_collectives_still_run(planted):
     variables = planted("""
         if os.environ["RANK"] == "1":
