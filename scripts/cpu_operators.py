@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 import torch_npu
 
-from npu_compat.ascend import dispatcher, observers, rules
+from npu_compat.ascend import rules
 from npu_compat.patches.operators import detours
+from npu_compat.torch_internals import dispatcher, observers
 
 PAGE = Path(__file__).parents[1] / "docs" / "cpu-operators.md"
 STACK = f"For torch_npu {torch_npu.__version__.partition('+')[0]}."

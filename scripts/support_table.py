@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from npu_compat import catalog
-from npu_compat.patches import cuda_api
+from npu_compat.patches.cuda import api
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 
@@ -32,7 +32,7 @@ def patch_tables():
 
 
 def cuda_names():
-    entries = list(cuda_api.entries())
+    entries = list(api.entries())
     yield f"## Names in `torch.cuda`\n\nFor torch {torch.__version__.partition('+')[0]}."
     yield "A public name that is not listed here reaches torch_npu.\n\n| Names | What happens |\n|---|---|"
     for fate, meaning in FATES.items():

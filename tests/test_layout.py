@@ -15,7 +15,8 @@ PACKAGE = REPOSITORY / "src" / "npu_compat"
 # Each may import only those after it. The emulator stands apart.
 ORDER = [
     *("__main__", "cli", "install", "selftest", "__init__", "_layer", "catalog", "diagnosis", "integrations"),
-    *("standins", "patches", "attention", "kernels", "video", "checkpoint", "processes", "ascend", "emulator", "core"),
+    *("standins", "fusion", "patches", "attention", "kernels", "video", "checkpoint", "processes", "ascend"),
+    *("torch_internals", "emulator", "core"),
 ]
 FILES = sorted(PACKAGE.rglob("*.py"))
 
@@ -59,7 +60,7 @@ def test_private_torch_names_are_gathered():
     # An operator's name is part of its schema, which torch keeps stable even if it starts with an underscore.
     private = re.compile(r"torch(_npu)?(?!\.ops\.aten\.)(\.\w+)*\._[A-Za-z]")
     users = {file.relative_to(PACKAGE) for file in FILES if any(map(private.match, dotted_names(file)))}
-    elsewhere = {str(file) for file in users if file.parts[0] not in ("patches", "ascend")}
+    elsewhere = {str(file) for file in users if file.parts[0] not in ("patches", "fusion", "torch_internals")}
     assert elsewhere == {"emulator/guest/internals.py"}
 
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npu_compat.ascend import dispatcher
 from npu_compat.core.edits import Edits
 from npu_compat.diagnosis import compare
 from npu_compat.diagnosis.compare import reference, results, rounding, sampler
+from npu_compat.torch_internals import dispatcher
 from support import cli, laptop_environment
 from tiny_transformers import causal_twins
 

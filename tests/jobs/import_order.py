@@ -29,7 +29,7 @@ def torchvision(module):
 
 
 def card_type():
-    from npu_compat.patches.names import Alias
+    from npu_compat.patches.devices.names import Alias
 
     return Alias("cuda", "npu")
 

@@ -1,1 +1,1 @@
-"""What is true of the hardware and its software: chips, releases, limits, and the private names of torch."""
+"""What is true of the hardware and its software: chips, releases, limits and refused operators."""

@@ -2,10 +2,10 @@
 
 import torch
 
-from npu_compat.ascend import dispatcher, tracer
+from npu_compat.torch_internals import compiler, dispatcher
 
 
-@tracer.cached_constant
+@compiler.cached_constant
 def has_fused_operators() -> bool:
     import torch_npu
 
@@ -18,7 +18,7 @@ def is_on_fusing_card(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "npu" and has_fused_operators()
 
 
-@tracer.cached_constant
+@compiler.cached_constant
 def takes(operator: str, argument: str) -> bool:
     arguments = dispatcher.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
     return any(each.name == argument for each in arguments)

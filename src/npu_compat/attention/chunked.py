@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from npu_compat.ascend import capture
 from npu_compat.attention import key_ranges
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.rows import RangesOnCard, to_card
 from npu_compat.attention.scoring import Scoring
 from npu_compat.attention.tiles import Tile, tiles
 from npu_compat.kernels.precision import without_autocast
+from npu_compat.torch_internals import capture
 
 _Operands = tuple[Tensor | None, ...]  # q, k, v, mask, slopes and sinks
 

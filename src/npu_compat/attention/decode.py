@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.plan import KEY_BUDGET, plan
 from npu_compat.attention.rows import to_card
 from npu_compat.attention.scoring import Result, Scoring, needs_gradient
 from npu_compat.core import routes
+from npu_compat.torch_internals import capture
 
 # The limits for one query, from op-plugin's manual page torch_npu-npu_fused_infer_attention_score.md.
 _ALIGNMENT = 16

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.attention import host_copies, stripes
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.prepared import PreparedMask
+from npu_compat.torch_internals import capture
 
 # No score makes up for a bias as low as this. In float16 the limit is half the lowest value.
 _HIDES = -1e8

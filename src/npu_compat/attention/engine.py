@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.attention import batched, chunked, decode, key_ranges, operators, packed
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band, Pattern, batch_samples
 from npu_compat.attention.plan import Unplannable, plan
@@ -13,6 +12,7 @@ from npu_compat.attention.rows import RangesOnCard, Unpadded, to_card
 from npu_compat.attention.scoring import Result, Scoring
 from npu_compat.core import routes
 from npu_compat.kernels.precision import without_autocast
+from npu_compat.torch_internals import capture
 
 _UNEQUAL_ALIBI = "ALiBi where queries and keys differ in number"
 

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture, torch_private
 from npu_compat.attention import uncounted_writes
 from npu_compat.attention.key_ranges import Array
+from npu_compat.torch_internals import capture, torch_private
 
 _Answer = TypeVar("_Answer")
 _INTEGERS = (torch.int32, torch.int64)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.attention import engine
 from npu_compat.attention.pattern import UNBOUNDED, Band
 from npu_compat.attention.scoring import Result, Scoring
 from npu_compat.core import routes
+from npu_compat.torch_internals import capture
 
 # Packed samples need a mask over all their tokens. This allows 8,192 of them, for 64 MiB.
 _MOST_PAIRS = 2**26

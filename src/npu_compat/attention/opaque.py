@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import tracer
 from npu_compat.attention import host_copies
 from npu_compat.kernels.precision import autocast_dtype
+from npu_compat.torch_internals import compiler
 
 _TENSOR, _SIZE = object(), object()  # These mark the arguments that are inputs of the graph.
 
@@ -28,7 +28,7 @@ class _TracedCall(NamedTuple):
     def run(self, function: Callable[..., Any], tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
         given: dict[int, Iterator[Any]] = {id(_TENSOR): iter(tensors), id(_SIZE): iter(sizes)}
         leaves = [next(given[id(leaf)]) if id(leaf) in given else leaf for leaf in self.leaves]
-        args, kwargs = tracer.tree_unflatten(leaves, self.structure)
+        args, kwargs = compiler.tree_unflatten(leaves, self.structure)
         # A compiled graph runs with autocast off, since it holds the casts that it could see.
         with torch.autocast(tensors[0].device.type, self.autocast, enabled=self.autocast is not None):
             return function(*args, **kwargs)
@@ -39,9 +39,9 @@ _CALLS: list[_TracedCall] = []
 
 
 def call(function: Callable[..., Any], describe: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    leaves, structure = tracer.tree_flatten((args, kwargs))
+    leaves, structure = compiler.tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if not tracer.are_fake(tensors):  # A back end such as "eager" runs dynamo's graph as it is.
+    if not compiler.are_fake(tensors):  # A back end such as "eager" runs dynamo's graph as it is.
         return function(*args, **kwargs)
     results, is_random = describe(*args, **kwargs)
     traced = _TracedCall(function, describe, structure, list(map(_constant, leaves)), autocast_dtype(tensors[0]))
@@ -96,7 +96,7 @@ def _empty_results(number: int, tensors: list[Tensor], sizes: list[int], seed: T
 def _backward(
     number: int, tensors: list[Tensor], sizes: list[int], seed: Tensor | None, wanted: list[int], grad: Tensor
 ) -> list[Tensor]:
-    with tracer.with_autograd(), torch.enable_grad():
+    with compiler.with_autograd(), torch.enable_grad():
         tensors = [tensor.detach().requires_grad_(place in wanted) for place, tensor in enumerate(tensors)]
         out = _run(number, tensors, sizes, seed)[0]
         grads = torch.autograd.grad(out, [tensors[place] for place in wanted], grad, materialize_grads=True)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.ascend.chips import has_fused_operators, takes
 from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
 from npu_compat.attention.plan import MAX_TOKENS
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
+from npu_compat.torch_internals import capture
 
 # The limits are from op-plugin's manual page torch_npu-npu_fusion_attention.md, unless another source is named.
 _MAX_HEADS = 256

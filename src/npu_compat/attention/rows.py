@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.attention.key_ranges import Array, KeyRanges
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.plan import Launch, plan
+from npu_compat.torch_internals import capture
 
 STATISTICS_LANES = 8  # The operator repeats each softmax statistic this often (npu_fusion_attention's manual).
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from npu_compat.ascend import capture, tracer
 from npu_compat.core import routes
+from npu_compat.torch_internals import capture, compiler
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -31,11 +31,11 @@ def never_traced(function: _Function) -> _Function:
     return cast(_Function, run)
 
 
-@tracer.constant
+@compiler.constant
 def _needs_one_graph(has_gradients: bool) -> bool:
     torch.compiler.allow_in_graph(_call)
     # The backward of the one operator runs its forward again, so training takes a graph break where it may.
-    return tracer.forbids_graph_breaks() or (tracer.backend_name() == "npugraphs" and not has_gradients)
+    return compiler.forbids_graph_breaks() or (compiler.backend_name() == "npugraphs" and not has_gradients)
 
 
 def is_tracing_one_graph() -> bool:
@@ -89,7 +89,7 @@ def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     results = opaque.call(*_FUNCTIONS[name], args, kwargs)
     out = results[0] if isinstance(results, tuple) else results
-    if out.requires_grad and tracer.are_fake([out]):
+    if out.requires_grad and compiler.are_fake([out]):
         why = "in one compiled graph, attention runs its forward again during backward. fullgraph=False avoids that."
         routes.fallback("costly", "attention in one graph", why)
     return results

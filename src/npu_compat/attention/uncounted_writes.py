@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import silent_writers, torch_private
 from npu_compat.core.edits import Edits
+from npu_compat.torch_internals import silent_writers, torch_private
 
 _RECORDS, _EXPORTED = "_npu_compat_host_copies", "_npu_compat_is_exported"  # Attributes of a storage.
 _in_flight: collections.deque[tuple[object, Callable[[], bool]]] = collections.deque(maxlen=8)

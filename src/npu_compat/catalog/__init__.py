@@ -4,6 +4,7 @@ from npu_compat.catalog import (
     attention,
     compilation,
     diagnosis,
+    distributed,
     experts,
     fusion,
     integrations,
@@ -17,7 +18,13 @@ from npu_compat.catalog import (
 
 AREAS = {
     "Processes": processes.PATCHES,
-    "torch": (*torch_api.PATCHES, *operators.PATCHES, *compilation.PATCHES, torch_api.TORCH_FUNCTION),
+    "torch": (
+        *torch_api.PATCHES,
+        *distributed.PATCHES,
+        *operators.PATCHES,
+        *compilation.PATCHES,
+        torch_api.TORCH_FUNCTION,
+    ),
     "Stand-ins": standins.PATCHES,
     "Attention": attention.PATCHES + torch_attention.PATCHES + transformers_attention.PATCHES,
     "Fused layers": fusion.PATCHES + experts.PATCHES,

@@ -6,13 +6,13 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "torch-compile",
         "torch",
-        "patches.compilation:apply",
+        "patches.compile.compilation:apply",
         "Without a working inductor, `torch.compile` replays NPU graphs for `reduce-overhead`, and is otherwise eager.",
     ),
     Patch(
         "graphs",
         "torch",
-        "patches.graphs:apply",
+        "patches.compile.graphs:apply",
         "Convolutions can be captured in a graph, and attention reads its lengths again after a replay.",
     ),
     Patch(
@@ -25,7 +25,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "dynamo",
         "torch._dynamo",
-        "patches.dynamo:apply",
+        "patches.compile.dynamo:apply",
         "Code that is really compiled has no graph break at our wrappers, and gets the same answers about its device.",
     ),
 )

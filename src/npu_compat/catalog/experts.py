@@ -6,13 +6,13 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "grouped-mm",
         "torch",
-        "patches.experts.grouped_mm:apply",
+        "patches.operators.grouped_mm:apply",
         "`torch._grouped_mm` is one launch, forward and backward, and does not wait for its offsets.",
     ),
     Patch(
         "expert-loops",
         "torch",
-        "patches.experts.loops:apply",
+        "fusion.experts.loops:apply",
         "A Python loop over a list of SwiGLU experts, as in transformers 4, runs on the grouped operators.",
     ),
     Patch(

@@ -6,20 +6,20 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "fused-norm",
         "torch",
-        "patches.fusion:fuse_norms",
+        "fusion:fuse_norms",
         "`F.rms_norm`, and each module that computes an RMS norm, run on `npu_rms_norm`.",
     ),
     Patch(
         "fused-rotary",
         "torch",
-        "patches.fusion:fuse",
+        "fusion:fuse",
         "Each function that applies rotary embedding runs on `npu_rotary_mul`.",
         arguments=("rotary",),
     ),
     Patch(
         "fused-mlp",
         "torch",
-        "patches.fusion:fuse",
+        "fusion:fuse",
         "The activation and product of each gated MLP run on `npu_swiglu` or `npu_geglu`.",
         arguments=("gated MLP",),
     ),

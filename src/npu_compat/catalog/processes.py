@@ -24,7 +24,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "hidden-cards",
         "torch_npu",
-        "patches.hidden_cards:explain",
+        "patches.cuda.hidden_cards:explain",
         "Using a card when a visible-device list leaves none raises an error that names the list.",
     ),
     Patch(
@@ -48,7 +48,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "hccl-timeouts",
         "torch_npu",
-        "patches.timeouts:follow_group_timeout",
+        "patches.distributed.timeouts:follow_group_timeout",
         "HCCL's connect and execution timeouts follow the process group's.",
     ),
 )

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import dispatcher
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
 from npu_compat.integrations.releases import predates
+from npu_compat.torch_internals import dispatcher
 
 
 def run_unpaged(edits: Edits) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.patches.names import Alias
+from npu_compat.patches.devices.names import Alias
 
 
 def pyyaml(edits: Edits) -> None:

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.patches.names import npu_name
+from npu_compat.patches.devices.names import npu_name
 
 
 def apply(edits: Edits) -> None:

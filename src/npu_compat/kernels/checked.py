@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture, modes
 from npu_compat.core import routes
+from npu_compat.torch_internals import capture, modes
 
 # The norm of the difference, as a share of the expected norm. Plain code rounds after each operator and a fused one
 # rounds once, so the 16-bit limits are a few units in the last place. Gradients get twice as much.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu_compat.ascend import modes
 from npu_compat.kernels.gradients import differentiable_gradients
 from npu_compat.kernels.precision import autocast_dtype, cast, without_autocast
+from npu_compat.torch_internals import modes
 
 # A chunk holds about 8 bytes for each logit, or 14 with its projection. These counts keep that near 1 byte overall.
 _CHUNKS, _PROJECTED_CHUNKS = 8, 16

@@ -1,1 +1,1 @@
-"""One file for each area of torch."""
+"""One folder for each area of torch."""

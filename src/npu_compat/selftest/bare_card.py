@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher, rules
+from npu_compat.ascend import rules
 from npu_compat.diagnosis import isolation
+from npu_compat.torch_internals import dispatcher
 
 CALLS = Path(__file__).with_name("rule_calls.jsonl")
 _DTYPES = (

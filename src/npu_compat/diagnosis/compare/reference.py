@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend.capture import is_capturing
-from npu_compat.ascend.observers import OperatorCall
-from npu_compat.ascend.torch_private import tree_leaves, tree_map_only
 from npu_compat.diagnosis.compare import rounding
 from npu_compat.diagnosis.compare.rounding import Difference
+from npu_compat.torch_internals.capture import is_capturing
+from npu_compat.torch_internals.observers import OperatorCall
+from npu_compat.torch_internals.torch_private import tree_leaves, tree_map_only
 
 # Each float64 copy of this many elements takes 512 MiB of the host's memory.
 _MOST_ELEMENTS = 2**26

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend.observers import CallObserver, OperatorCall
-from npu_compat.ascend.torch_private import tree_leaves
 from npu_compat.core import callers
 from npu_compat.core.edits import Edits
 from npu_compat.diagnosis.compare import reference
 from npu_compat.diagnosis.compare.results import Results
+from npu_compat.torch_internals.observers import CallObserver, OperatorCall
+from npu_compat.torch_internals.torch_private import tree_leaves
 
 _CALLS_OF_EACH_KIND = 3
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend.observers import FallbackObserver
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.torch_internals.observers import FallbackObserver
 
 
 def _count(operator: str) -> None:

@@ -2,11 +2,11 @@
 
 import torch
 
-from npu_compat.ascend import dispatcher
 from npu_compat.core import callers, routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
-from npu_compat.patches.names import npu_name
+from npu_compat.patches.devices.names import npu_name
+from npu_compat.torch_internals import dispatcher
 
 
 def _decode(files: list[torch.Tensor], mode: int, device: torch.device) -> list[torch.Tensor]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import dispatcher
-from npu_compat.ascend.torch_private import tree_map_only
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals.torch_private import tree_map_only
 
 _HALVES = (torch.float16, torch.bfloat16)
 

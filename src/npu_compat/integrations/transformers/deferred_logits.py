@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend.torch_private import tree_map_only
+from npu_compat.torch_internals.torch_private import tree_map_only
 
 _Step = Callable[[Tensor], Tensor]
 

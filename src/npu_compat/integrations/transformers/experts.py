@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from npu_compat.ascend import modes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.fusion import questions
+from npu_compat.fusion.experts import lists
 from npu_compat.kernels import activation, experts, is_fusable, is_hooked
 from npu_compat.kernels.checked import Fusion
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.patches.experts import lists
-from npu_compat.patches.fusion import questions
+from npu_compat.torch_internals import modes
 
 _Forward = Callable[[Any, Tensor, Tensor, Tensor], Any]  # It takes the module, tokens, their experts and probs.
 _PARAMETERS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
@@ -115,7 +115,7 @@ def gpt_oss(edits: Edits) -> None:
 
 
 def deepseek_v2(edits: Edits) -> None:
-    """Its loop sorts the tokens by expert, which is not the form that `patches.experts.loops` finds."""
+    """Its loop sorts the tokens by expert, which is not the form that `fusion.experts.loops` finds."""
 
     def grouped_first(own_loop: _Forward) -> _Forward:
         def moe(self: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weight: Tensor) -> Any:

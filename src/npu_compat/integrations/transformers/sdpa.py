@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import capture
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.torch_internals import capture
 
 
 def call_as_on_cuda(edits: Edits) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.attention import host_copies, stripes
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import CACHED_PATTERNS
 from npu_compat.attention.prepared import PreparedMask
 from npu_compat.patches.attention.flex_mods import RecordedMod
+from npu_compat.torch_internals import capture
 
 # A captured tensor up to this size is known by its values, so an equal mask in the next step is recognised.
 _COMPARED_ENTRIES = 1 << 20

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as upstream
 
-from npu_compat.ascend import capture
 from npu_compat.attention import checks, passes, prepared
 from npu_compat.attention.pattern import FULL
 from npu_compat.attention.scoring import Scoring, needs_gradient
@@ -18,6 +17,7 @@ from npu_compat.patches.attention import flex_tiles
 from npu_compat.patches.attention.flex_masks import FlexMask
 from npu_compat.patches.attention.flex_mods import RecordedMod
 from npu_compat.patches.attention.sdpa_routes import in_order_of
+from npu_compat.torch_internals import capture
 
 
 def attend(

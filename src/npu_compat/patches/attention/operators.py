@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import dispatcher
 from npu_compat.core.edits import Edits
+from npu_compat.torch_internals import dispatcher
 
 _OPERATORS = (
     "_flash_attention_forward",

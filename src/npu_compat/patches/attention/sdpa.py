@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher
 from npu_compat.core.edits import Edits
+from npu_compat.torch_internals import dispatcher
 
 OPERATOR: Any = torch.ops.aten.scaled_dot_product_attention.default
 _KEYS: Any = torch._C.DispatchKey

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from npu_compat.ascend import capture, chips
+from npu_compat.ascend import chips
 from npu_compat.attention import checks, dense_masks, engine, host_copies, top_left
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL, Pattern
@@ -19,6 +19,7 @@ from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
 from npu_compat.core.import_watch import release_of
 from npu_compat.patches.attention import sdpa, sdpa_sharded
+from npu_compat.torch_internals import capture
 
 # A mask of the keys alone is repeated for each query up to this many bytes. Beyond that, one read is cheaper.
 _REPEATED_MASK_BYTES = 1 << 22

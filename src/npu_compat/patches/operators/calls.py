@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher, rules, torch_private
-from npu_compat.ascend.observers import OperatorCall
+from npu_compat.ascend import rules
+from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals.observers import OperatorCall
 
 Outcome = tuple[list[Tensor], Any]
 """The new values of the arguments that the operator writes to, and its result unless that is one of them."""

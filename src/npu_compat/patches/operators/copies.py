@@ -7,8 +7,9 @@ import functools
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture, rules
+from npu_compat.ascend import rules
 from npu_compat.core import routes
+from npu_compat.torch_internals import capture
 
 FLOAT8 = frozenset(dtype for row in rules.rows_by_operator()[rules.EVERY] for dtype in row.dtypes)
 

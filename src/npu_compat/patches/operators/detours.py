@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher, rules, torch_private
-from npu_compat.ascend.observers import OperatorCall
+from npu_compat.ascend import rules
 from npu_compat.core import routes
 from npu_compat.patches.operators import copies
 from npu_compat.patches.operators.calls import finish, finish_with, rerun, tensors_of
+from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals.observers import OperatorCall
 
 Way = Callable[[OperatorCall, torch.dtype], Any]
 

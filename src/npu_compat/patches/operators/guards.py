@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import dispatcher, rules, torch_private
+from npu_compat.ascend import rules
 from npu_compat.core.edits import Edits
 from npu_compat.patches.operators import copies, detours
+from npu_compat.torch_internals import dispatcher, torch_private
 
 UNSEEN: set[object] = set()
 """The rare dtypes that have not reached a card yet. It is empty while the patch is off."""
@@ -142,7 +143,7 @@ def expect_rank(rank: int) -> bool:
         if _edits is None or rank <= _highest_rank:
             return False
         if _highest_rank == PLAIN_RANK:  # From here on, indexing with None can cross a limit.
-            dispatcher.stand_before(_edits, torch.ops.aten.unsqueeze.default, _noticing_the_result)
+            dispatcher.wrap_kernel(_edits, torch.ops.aten.unsqueeze.default, _noticing_the_result)
         _guard(name for name in (*rules.CASTS, *_kernels()) if rules.of(name).most_dimensions < rank)
         _highest_rank = rank
         return True
@@ -167,7 +168,7 @@ def _guard(names: Iterable[str]) -> None:
             own = rules.of(name)
             plain = frozenset({*_EVERYDAY, *_SMALL_INTEGERS}) - own.refused - detours.misshapen(own)
             handler = functools.partial(_check, operator, own, plain)
-            dispatcher.stand_before(_edits, operator, handler, dispatcher.is_guarded_above_autograd(operator))
+            dispatcher.wrap_kernel(_edits, operator, handler, dispatcher.is_guarded_above_autograd(operator))
 
 
 def _check(

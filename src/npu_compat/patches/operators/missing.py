@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher
 from npu_compat.core.edits import Edits
+from npu_compat.torch_internals import dispatcher
 
 _aten = torch.ops.aten
 

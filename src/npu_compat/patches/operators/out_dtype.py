@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher, torch_private
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.torch_internals import dispatcher, torch_private
 
 _NAMES = ("mm", "bmm", "addmm", "baddbmm")
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import dispatcher, rules
-from npu_compat.ascend.observers import OperatorCall
+from npu_compat.ascend import rules
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.operators.calls import finish
+from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals.observers import OperatorCall
 
 _Kernel = Callable[..., Any]
 _aten = torch.ops.aten
@@ -23,17 +24,17 @@ _state = threading.local()
 
 def apply(edits: Edits) -> None:
     for plain in (_aten.max_pool1d.default, _aten.max_pool2d.default):
-        dispatcher.stand_before(edits, plain, _dropping_the_indices, above_autograd=True)
+        dispatcher.wrap_kernel(edits, plain, _dropping_the_indices, above_autograd=True)
     for packet, forward, dimensions in (
         (_aten.max_pool2d_with_indices, _pool_2d, 2),
         (_aten.max_pool3d_with_indices, _pool_3d, 3),
         (_aten.adaptive_max_pool3d, _pool_3d, 3),
     ):
         if rules.of(packet.__name__).gives:
-            dispatcher.stand_before(edits, packet.default, forward)
-            dispatcher.stand_before(edits, packet.out, functools.partial(_into_outs, packet))
+            dispatcher.wrap_kernel(edits, packet.default, forward)
+            dispatcher.wrap_kernel(edits, packet.out, functools.partial(_into_outs, packet))
             backward = getattr(_aten, f"{packet.__name__}_backward").default
-            dispatcher.stand_before(edits, backward, functools.partial(_backward, dimensions))
+            dispatcher.wrap_kernel(edits, backward, functools.partial(_backward, dimensions))
 
 
 def _dropping_the_indices(proceed: _Kernel, /, *args: Any) -> Any:

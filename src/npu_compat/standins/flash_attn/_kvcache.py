@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import capture
 from npu_compat.attention import checks, engine, host_copies
 from npu_compat.attention.pages import Pages
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Pattern
 from npu_compat.attention.rows import to_card
 from npu_compat.attention.tracing import is_in_graph, traced_only_in_one_graph
 from npu_compat.kernels.precision import autocast_dtype, without_autocast
+from npu_compat.torch_internals import capture
 
 from . import _kvcache_in_graph
 from ._attend import FlashOptions

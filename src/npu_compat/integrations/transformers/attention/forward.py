@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import capture
 from npu_compat.attention import checks, dense_masks, engine
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band
@@ -16,6 +15,7 @@ from npu_compat.integrations.transformers.attention import keywords, model_call,
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 from npu_compat.integrations.transformers.attention.packing import Packing, for_padding
 from npu_compat.kernels.precision import autocast_dtype
+from npu_compat.torch_internals import capture
 
 Tensor = torch.Tensor
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from npu_compat.ascend import torch_private
 from npu_compat.integrations.transformers.attention.mask_request import MaskRequest
+from npu_compat.torch_internals import torch_private
 
 _ABOUT_THE_TENSOR = frozenset(
     {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "nelement", "element_size"}

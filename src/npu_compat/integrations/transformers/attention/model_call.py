@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import torch_private
 from npu_compat.attention import host_copies, tracing
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL
@@ -25,6 +24,7 @@ from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.attention import FLASH, FUSED, one_graph
 from npu_compat.integrations.transformers.attention.packing import Packing, samples
+from npu_compat.torch_internals import torch_private
 
 # An attribute of a model that was asked for fused attention, and runs its own instead.
 RUNS_ITS_OWN = "_npu_compat_runs_its_own_attention"

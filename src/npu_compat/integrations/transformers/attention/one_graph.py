@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import tracer
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.core import routes
 from npu_compat.integrations.transformers.attention import keywords
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 from npu_compat.integrations.transformers.attention.packing import Packing
+from npu_compat.torch_internals import compiler
 
 _BEYOND_SDPA = ("softcap", "s_aux", "sinks", "position_bias", "head_mask")
 # The model calls that dynamo is tracing. The list is empty again when the graph ends, so no thread ever sees an entry.
@@ -83,7 +83,7 @@ def _sample_numbers(boundaries: Any, batch: int, length: int) -> Tensor:
     return (torch.arange(batch * length, device=boundaries.device).view(batch, length, 1) >= boundaries).sum(-1)
 
 
-@tracer.constant
+@compiler.constant
 def _announce() -> None:
     why = "in one compiled graph, a model's attention goes through a dense mask. fullgraph=False avoids that."
     routes.fallback("costly", "a model's attention in one graph", why)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from npu_compat.ascend import capture
 from npu_compat.attention import host_copies, key_ranges
 from npu_compat.attention.host_copies import HostCopy
 from npu_compat.attention.key_ranges import KeyRanges, Shape
 from npu_compat.attention.pattern import CACHED_PATTERNS, Band, Pattern, packed_samples
 from npu_compat.attention.prepared import PreparedMask
+from npu_compat.torch_internals import capture
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
 

@@ -1,0 +1,185 @@
+"""The torch.compile back end that stands for CUDA graphs: it captures and replays with torch_npu's graph trees.
+
+torch_npu's own "npugraphs" back end drives the same trees, but it cannot serve here. It copies every parameter at each
+replay, it skips any graph that writes to a cache, and an operator that cannot be captured ends the program.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch_npu
+from torch._dynamo.backends import cudagraphs
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._inductor import config
+from torch._inductor.cudagraph_utils import get_placeholder_info
+from torch._inductor.utils import count_tangents
+from torch.fx import GraphModule
+
+from npu_compat.core import routes
+from npu_compat.kernels.checked import summary
+from npu_compat.patches.compile.passes import GRAPH_PASSES
+from npu_compat.torch_internals import capture
+
+
+def _import_trees() -> Any:
+    """Older torch_npus store their trees under the same thread-local keys as torch's CUDA trees.
+
+    The later import then frees the earlier one's dictionaries while they are in use, since `_stash_obj_in_tls` takes
+    no reference. So torch's trees are imported first, and given the reference that they are about to lose.
+    """
+    if "torch_npu.npu._graph_tree" not in sys.modules:
+        for stashed in vars(importlib.import_module("torch._inductor.cudagraph_trees").local).values():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
+    return importlib.import_module("torch_npu.npu._graph_tree")
+
+
+trees = _import_trees()
+
+_INDUCTOR = "torch_npu._inductor"
+_DEFAULT_SETTINGS: Any = SimpleNamespace(
+    config=SimpleNamespace(npugraph_trees=SimpleNamespace(disable_cpu_input_check=False))
+)
+
+
+@contextlib.contextmanager
+def _without_inductor() -> Iterator[None]:
+    """The trees import torch_npu's inductor to read one setting. In 2.10 that import fails without Triton."""
+    is_absent = sys.modules.setdefault(_INDUCTOR, _DEFAULT_SETTINGS) is _DEFAULT_SETTINGS
+    try:
+        yield
+    finally:
+        if is_absent:
+            sys.modules.pop(_INDUCTOR, None)
+
+
+def npugraphs(model: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    forwards: list[_Graphed] = []
+
+    def compile_forward(graph: GraphModule, examples: Sequence[Any], is_inference: bool = False) -> _Graphed:
+        # Parameters, buffers and tensors marked with mark_static_address are used in place. The rest is copied in.
+        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
+        forwards.append(_Graphed(graph, examples, static, None, is_inference))
+        return forwards[-1]
+
+    def compile_backward(graph: GraphModule, examples: Sequence[Any]) -> _Graphed:
+        return _Graphed(graph, examples, range(count_tangents(graph)), forwards[-1], is_inference=False)
+
+    compile_ = aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=compile_backward,
+        inference_compiler=functools.partial(compile_forward, is_inference=True),
+        keep_inference_input_mutations=True,
+    )
+    try:
+        for rewrite in GRAPH_PASSES.values():
+            rewrite(model)
+        return compile_(model, inputs)
+    except (RestartAnalysis, SkipFrame):  # These are dynamo's own control flow.
+        raise
+    except Exception as error:
+        _announce(f"tracing failed with {summary(error)}")
+        return model.forward
+
+
+vars(npugraphs)["reset"] = trees.reset_npugraph_trees  # torch.compiler.reset() calls it.
+
+
+class _Graphed:
+    """One forward or backward graph. The first call with each set of sizes runs eagerly, and then tries a capture."""
+
+    def __init__(
+        self,
+        graph: GraphModule,
+        examples: Sequence[Any],
+        static: Sequence[int],
+        forward: _Graphed | None,
+        is_inference: bool,
+    ) -> None:
+        self._boxed_call = True  # AOTAutograd then passes the inputs as one list.
+        self._eager, self._forward = boxed_nop(graph, list(examples)), forward
+        self._sizes = [place for place, example in enumerate(examples) if isinstance(example, int | torch.SymInt)]
+        self._tried: set[tuple[int, ...]] = set()
+        devices = [device for device in cudagraphs.get_device_node_mapping(graph) if device.type != "meta"]
+        mutated = sorted(_written_inputs(graph))
+        self._card: int = forward._card if forward else next((each.index for each in devices if each.type == "npu"), 0)
+        self._is_eager = False
+        if not devices:  # The graph only passes its inputs on, so there is nothing to replay.
+            self._is_eager = True
+        elif len(devices) != 1 or devices[0].type != "npu":
+            self._give_up(f"it uses {' and '.join(map(str, devices))}, and a graph runs on one card")
+        elif not set(mutated) <= set(static):
+            self._give_up("it writes to an input whose address may change (see torch._dynamo.mark_static_address)")
+        else:
+            self._replay = trees.npugraphify_impl(
+                self._eager,
+                [0 if place in self._sizes else example for place, example in enumerate(examples)],
+                static,
+                device_index=self._card,
+                is_backward=forward is not None,
+                is_inference=is_inference,
+                stack_traces=cudagraphs.get_stack_traces(graph),
+                placeholders=get_placeholder_info(graph.graph),
+                mutated_input_idxs=tuple(mutated),
+            )
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self._is_eager or capture.is_capturing() or (self._forward and self._forward._is_eager):
+            return self._run_eagerly(inputs)
+        sizes = tuple(inputs[place] for place in self._sizes)
+        if sizes in self._tried:
+            # The trees would warm up inside their memory pool, where our caches must not put their tensors.
+            with config.patch({"triton.skip_cudagraph_warmup": True}), _without_inductor():
+                return self._replay(inputs)
+        self._tried.add(sizes)
+        results = self._run_eagerly(list(inputs))
+        self._try_to_capture(inputs)
+        return results
+
+    def _run_eagerly(self, inputs: list[Any]) -> Any:
+        # The trees keep a forward's memory until they hear of its backward.
+        if self._forward and (manager := trees.get_manager(self._card, create_if_none_exists=False)):
+            manager.set_to_running_backward()
+        return self._eager(inputs)
+
+    def _try_to_capture(self, inputs: list[Any]) -> None:
+        """A capture runs nothing, so this one is harmless. The trees would not recover from a failure in theirs."""
+        npu = torch_npu.npu
+        try:
+            with npu.device(self._card), npu.stream(npu.Stream()):
+                trial = npu.NPUGraph()
+                trial.capture_begin(capture_error_mode="thread_local")
+                try:
+                    results = self._eager(inputs)
+                finally:
+                    trial.capture_end()
+            if any(isinstance(each, torch.Tensor) and each.is_cpu for each in results):
+                self._give_up("an operator gives a result on the CPU, which a replay would not compute")
+        except Exception as error:
+            self._give_up(f"its capture failed with {summary(error)}")
+
+    def _give_up(self, reason: str) -> None:
+        self._is_eager = True
+        _announce(reason)
+
+
+def _written_inputs(graph: GraphModule) -> set[int]:
+    """AOTAutograd leaves a graph functional, but for one `copy_` at its end into each input that it changes."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {inputs.index(copy.args[0]) for copy in copies if copy.args[0] in inputs}
+
+
+def _announce(reason: str) -> None:
+    why = f"a part of the compiled code runs eagerly instead of as an NPU graph, because {reason}."
+    routes.fallback("eager", f"npugraphs: {' '.join(reason.split()[:2])}", why)

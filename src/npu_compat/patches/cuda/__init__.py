@@ -1,0 +1,1 @@
+"""``torch.cuda`` and the other parts of torch that name CUDA."""

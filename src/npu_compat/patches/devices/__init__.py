@@ -1,0 +1,1 @@
+"""CUDA devices, wherever torch takes or reports one."""

@@ -1,0 +1,138 @@
+"""``.to("cuda")``, ``.cuda()`` and the other ways to move a tensor, a module or a storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_compat.core.edits import Edits
+from npu_compat.patches.devices.translation import (
+    NPU_OF,
+    Device,
+    device_code,
+    on_card,
+    to_npu,
+    translate_parameters,
+    translating_all,
+)
+from npu_compat.patches.operators import channels_last, copies, guards
+from npu_compat.torch_internals import torch_private
+
+_NOT_GIVEN: Any = object()
+
+
+def apply(edits: Edits) -> None:
+    torch_private.wrap_tensor_method(edits, "to", _to)
+    torch_private.wrap_tensor_method(edits, "cuda", _cuda)
+    torch_private.wrap_tensor_method(edits, "contiguous", _contiguous)
+    for name in ("pin_memory", "is_pinned"):
+        torch_private.wrap_tensor_method(edits, name, translating_all)
+    edits.wrap(torch._C._nn, "_parse_to", translating_all)  # Module.to parses its arguments with this function.
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        edits.wrap(storage, "cuda", _storage_cuda)
+        for name in ("to", "pin_memory", "is_pinned"):
+            translate_parameters(edits, storage, name, "device")
+
+
+def _to(original: Callable[..., Any]) -> Callable[..., Any]:
+    npu_of, tensor_type, dtype_type, float64 = NPU_OF.get, torch.Tensor, torch.dtype, torch.float64
+    unseen, rank = guards.UNSEEN, guards.PLAIN_RANK
+    is_usual = frozenset({"device", "dtype", "non_blocking"}).issuperset
+
+    # Models call this in every layer, so the usual cases make no further call.
+    def to(self: torch.Tensor, target: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
+        kind = type(target)
+        if kind is Device:
+            target = npu_of(device_code(target), target)
+        elif kind is str:
+            target = npu_of(target, target)
+        elif kind is dtype_type:
+            if rest or kwargs or target is float64 or target in unseen:
+                return _unusual_to(original, self, (target, *rest), kwargs)
+        elif target is _NOT_GIVEN and type(device := kwargs.get("device")) is Device and is_usual(kwargs):
+            if kwargs.get("dtype") in unseen:
+                return _unusual_to(original, self, (), kwargs)
+            kwargs["device"] = npu_of(device_code(device), device)
+            moved = original(self, **kwargs)
+            return moved if moved is self else guards.notice(moved)
+        elif target is None or target is _NOT_GIVEN or target is float or isinstance(target, str):
+            return _unusual_to(original, self, () if target is _NOT_GIVEN else (to_npu(target), *rest), kwargs)
+        if (rest and rest[0] in unseen) or (kwargs and kwargs.get("dtype") in unseen):
+            return _unusual_to(original, self, (target, *rest), kwargs)
+        if not kwargs:
+            moved = original(self, target, *rest) if rest else original(self, target)
+        elif "memory_format" in kwargs:
+            moved = channels_last.call(original, (self, target, *rest), kwargs)
+        else:
+            moved = original(self, target, *rest, **kwargs)
+        if moved is not self and type(moved) is tensor_type and (moved.dtype in unseen or moved.ndim > rank):
+            guards.notice(moved)
+        return moved
+
+    return to
+
+
+def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    dtype = kwargs.get("dtype")
+    for argument in args:
+        dtype = argument if type(argument) is torch.dtype else dtype
+    if dtype in copies.FLOAT8 and on_card(tensor):  # The cast itself needs the guard.
+        guards.expect(dtype)
+    device = kwargs.get("device")
+    if device is not None:
+        kwargs["device"] = to_npu(device)
+    elif _needs_its_device_named(tensor, args, kwargs):
+        if not args:
+            kwargs["device"] = tensor.device
+        elif not isinstance(args[0], str):
+            args = (tensor.device, *args[args[0] is None :])
+    if "memory_format" in kwargs:
+        moved = channels_last.call(original, (tensor, *args), kwargs)
+    else:
+        moved = original(tensor, *args, **kwargs)
+    return moved if moved is tensor else guards.notice(moved)
+
+
+def _needs_its_device_named(tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """In a cast that names no device, torch_npu ignores `copy` and narrows float64 (its ToKernelNpu.cpp)."""
+    after_device = args[1:] if args and args[0] is None else args
+    dtype = after_device[0] if after_device else kwargs.get("dtype")
+    if (dtype is torch.float64 or dtype is float) and guards.is_on() and on_card(tensor):
+        return True
+    return bool(kwargs.get("copy") or any(after_device[2:3])) and on_card(tensor)
+
+
+def _card(device: Any) -> torch.device:
+    """What ``.cuda(device)`` means."""
+    if device is None:
+        return NPU_OF["cuda"]
+    card = torch.device("npu", device) if isinstance(device, int) else torch.device(to_npu(device))
+    if card.type != "npu":
+        raise RuntimeError(f"Invalid device, must be cuda device, but got {card}")
+    return to_npu(card)  # type: ignore[no-any-return]
+
+
+def _cuda(original: Callable[..., Any]) -> Callable[..., Any]:
+    def cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+        # A subclass may define `to` by calling `cuda`, so calling self.to here could recurse for ever.
+        return torch.Tensor.to(self, _card(device), non_blocking=non_blocking, **kwargs)
+
+    return cuda
+
+
+def _storage_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
+    def cuda(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
+        return self.npu(_card(device), non_blocking)
+
+    return cuda
+
+
+def _contiguous(original: Callable[..., Any]) -> Callable[..., Any]:
+    def contiguous(self: torch.Tensor, *, memory_format: Any = None) -> Any:
+        if memory_format is None:
+            return original(self)
+        return channels_last.call(original, (self,), {"memory_format": memory_format})
+
+    return contiguous

@@ -1,0 +1,119 @@
+"""Files that travel: ``torch.load`` opens what a GPU wrote, and what a job saves opens without torch_npu."""
+
+from __future__ import annotations
+
+import copyreg
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_compat.core.edits import Edits
+from npu_compat.patches.devices.names import Alias, npu_name
+from npu_compat.patches.devices.translation import to_npu, translating
+from npu_compat.torch_internals import torch_private
+
+
+def apply(edits: Edits) -> None:
+    # torch_npu has its own copy of torch.load, so the patch goes into the two helpers that both copies call.
+    edits.wrap(
+        torch.serialization,
+        "default_restore_location",
+        lambda original: translating(original, "location", translate=_location),
+    )
+    edits.wrap(
+        torch.serialization,
+        "_get_restore_location",
+        lambda original: translating(original, "map_location", translate=_for_either_tag),
+    )
+    # pickle, and so all_gather_object, uses the older file format, whose reader and writer torch_npu does not serve.
+    edits.wrap(torch.UntypedStorage, "_write_file", _writing_from_the_host)
+    edits.wrap(torch.UntypedStorage, "_set_from_file", _reading_on_the_host)
+    edits.wrap(torch, "load", _leaving_old_files_to_torch)
+
+
+def patch_saving(edits: Edits) -> None:
+    # Plain torch has no device type "npu", so a card's device is stored under CUDA's name.
+    edits.set_item(copyreg.dispatch_table, torch.device, _reduce_device)  # type: ignore[attr-defined]
+    torch_private.set_on_c_class(edits, torch.device, "__copy__", lambda device: device)
+    torch_private.set_on_c_class(edits, torch.device, "__deepcopy__", lambda device, memo: device)
+    # Loading a generator, or a wrapper subclass such as DTensor, hands the stored device straight to C++.
+    edits.set_item(copyreg.dispatch_table, torch._C.Generator, _reduce_generator)  # type: ignore[attr-defined]
+    edits.wrap(torch._utils, "_get_restore_location", lambda original: lambda device: to_npu(original(device)))
+    if torch.Tensor.__reduce_ex__.__module__.startswith("torch_npu"):
+        edits.wrap(torch.Tensor, "__reduce_ex__", _without_naming_torch_npu)
+
+
+def _reduce_device(device: torch.device) -> Any:
+    constructor, (kind, *index) = device.__reduce__()  # type: ignore[misc]
+    return constructor, ("cuda" if kind == "npu" else kind, *index)
+
+
+def _reduce_generator(generator: torch.Generator) -> Any:
+    return torch.Generator, *generator.__reduce__()[1:]
+
+
+def _without_naming_torch_npu(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Older releases store each card tensor as a call into torch_npu, and lose shared storage and subclasses."""
+
+    def reduce(self: Any, protocol: int) -> Any:
+        state = torch._utils._get_obj_state(self)
+        if state:  # torch_npu leaves these to torch's own code.
+            return original(self, protocol)
+        if type(self) is torch.Tensor:
+            return self._reduce_ex_internal(protocol)
+        if torch.overrides.has_torch_function_unary(self):
+            return torch.overrides.handle_torch_function(torch.Tensor.__reduce_ex__, (self,), self, protocol)
+        rebuild, arguments = self._reduce_ex_internal(protocol)
+        return torch._tensor._rebuild_from_type_v2, (rebuild, type(self), arguments, state)
+
+    return reduce
+
+
+def _leaving_old_files_to_torch(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Some releases of torch_npu load the older format onto the CPU, wherever it was saved or asked for."""
+
+    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch.serialization._open_file_like(f, "rb") as file:
+            is_current_format = torch.serialization._is_zipfile(file)
+        return (original if is_current_format else torch.serialization.load)(f, *args, **kwargs)
+
+    return load
+
+
+def _writing_from_the_host(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: original(self.cpu() if self.device.type == "npu" else self, *args)
+
+
+def _reading_on_the_host(original: Callable[..., Any]) -> Callable[..., Any]:
+    def set_from_file(self: Any, *args: Any) -> Any:
+        if self.device.type != "npu":
+            return original(self, *args)
+        return self.copy_(original(torch.UntypedStorage(self.nbytes()), *args))
+
+    return set_from_file
+
+
+def _location(location: Any) -> Any:
+    return str(to_npu(location)) if isinstance(location, str | torch.device) else location
+
+
+def _for_either_tag(map_location: Any) -> Any:
+    """A file is tagged "cuda:0" or "npu:0" by where it was written, and the user's mapping must meet both."""
+    if isinstance(map_location, dict):
+        both = {_respelled(tag): place for tag, place in map_location.items() if isinstance(tag, str)}
+        return {**both, **map_location}
+    if callable(map_location):
+        return _told_cuda(map_location)
+    return map_location
+
+
+def _respelled(tag: str) -> str:
+    return tag.replace("npu", "cuda", 1) if tag.partition(":")[0] == "npu" else npu_name(tag)
+
+
+def _told_cuda(map_location: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    def restore(storage: Any, tag: str) -> Any:
+        return map_location(storage, Alias(_respelled(tag), tag) if tag.startswith("npu") else tag)
+
+    return restore

@@ -1,0 +1,89 @@
+"""The autocast rules that torch has for CUDA and torch_npu lacks. The dispatcher says which operators those are."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library.utils import lookup_op
+
+from npu_compat.core import routes
+from npu_compat.core.edits import Edits
+from npu_compat.patches.devices.translation import on_card
+from npu_compat.torch_internals import dispatcher, torch_private
+
+_C: Any = torch._C
+_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
+
+# A policy takes the dtypes of the arguments that autocast may cast, and gives the dtype to cast them to.
+Policy = Callable[[list[torch.dtype]], torch.dtype]
+
+
+def _float32(dtypes: list[torch.dtype]) -> torch.dtype:
+    return torch.float32
+
+
+def _lower_precision(dtypes: list[torch.dtype]) -> torch.dtype:
+    return torch.get_autocast_dtype("npu")
+
+
+def _widest(dtypes: list[torch.dtype]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, dtypes, torch.get_autocast_dtype("npu"))
+
+
+def policy_of(name: str) -> Policy | None:
+    """From the AT_FORALL_* lists in torch's ATen/autocast_mode.h. The dispatcher does not record a rule's policy."""
+    if "upsample_" in name:
+        return _float32
+    return {"aten::rms_norm": _float32, "aten::linalg_vecdot": _lower_precision, "aten::vdot": _widest}.get(name)
+
+
+def operators_without_a_rule() -> list[str]:
+    registered = _C._dispatch_get_registrations_for_dispatch_key
+    missing = set(registered("AutocastCUDA")) - set(registered("AutocastPrivateUse1"))
+    return sorted(name for name in missing if name.startswith("aten::"))
+
+
+def apply(edits: Edits) -> None:
+    library = dispatcher.library_until_undone(edits, "aten")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that a kernel is being replaced.
+        for name in operators_without_a_rule():
+            operator = lookup_op(name)
+            library.impl(operator, functools.partial(_autocast, operator, policy_of(name)), "AutocastPrivateUse1")
+    if hasattr(torch.library, "register_autocast"):  # torch 2.7 added it.
+        for owner in (torch.library, torch.library.CustomOpDef):
+            edits.wrap(owner, "register_autocast", functools.partial(_for_the_npu_too, edits))
+
+
+def _for_the_npu_too(edits: Edits, original: Callable[..., Any]) -> Callable[..., Any]:
+    """A custom operator's autocast rule for "cuda" also holds on the NPU."""
+
+    def register_autocast(op: Any, device_type: str, cast_inputs: torch.dtype, **kwargs: Any) -> Any:
+        result = original(op, device_type, cast_inputs, **kwargs)
+        operator = lookup_op(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
+        has_rule = _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "AutocastPrivateUse1")
+        if device_type == "cuda" and not has_rule:
+            kernel = functools.partial(_autocast, operator, lambda dtypes: cast_inputs)
+            dispatcher.library_until_undone(edits, operator.namespace).impl(operator, kernel, "AutocastPrivateUse1")
+        return result
+
+    return register_autocast
+
+
+def _is_eligible(value: Any) -> bool:
+    return on_card(value) and value.is_floating_point() and value.dtype is not torch.float64
+
+
+def _autocast(operator: Any, policy: Policy | None, *args: Any, **kwargs: Any) -> Any:
+    with _C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        if policy is None:
+            why = f"autocast has a rule for {operator.name()} on CUDA only, so it runs in the dtype of its inputs."
+            routes.fallback("precision", f"autocast of {operator.name()}", why)
+            return operator(*args, **kwargs)
+        dtype = policy([value.dtype for value in torch_private.tree_leaves((args, kwargs)) if _is_eligible(value)])
+        args, kwargs = torch_private.tree_map_only(_is_eligible, lambda tensor: tensor.to(dtype), (args, kwargs))
+        return operator(*args, **kwargs)
