@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_compat.attention import host_copies
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.torch_internals import compiler
+from npu_compat.torch_internals import compiler, generators
 
 _TENSOR, _SIZE = object(), object()  # These mark the arguments that are inputs of the graph.
 
@@ -66,13 +66,9 @@ def _as_list(results: Any) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
-    generator = torch.default_generator if device.type == "cpu" else torch.npu.default_generators[device.index]  # type: ignore[attr-defined]
-    state = generator.get_state()
-    generator.manual_seed(int(seed))
-    try:
+    with generators.borrowed(device) as generator:
+        generator.manual_seed(int(seed))
         yield
-    finally:
-        generator.set_state(state)
 
 
 def _run(number: int, tensors: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None) -> list[Tensor]:

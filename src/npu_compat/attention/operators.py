@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
 from npu_compat.attention.plan import MAX_TOKENS
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
+from npu_compat.core.versions import release_of
 from npu_compat.torch_internals import capture
 
 # The limits are from op-plugin's manual page torch_npu-npu_fusion_attention.md, unless another source is named.
@@ -39,7 +39,7 @@ def card() -> Features:
     import torch_npu
 
     cann = getattr(torch_npu.npu.utils, "get_cann_version", str)()
-    has_sinks = tuple(map(int, re.findall(r"\d+", cann)[:2])) >= _FIRST_CANN_WITH_SINKS
+    has_sinks = release_of(cann) >= _FIRST_CANN_WITH_SINKS
     return Features(
         has_fused_operators(),
         has_sinks and takes("npu_fusion_attention", "sink"),

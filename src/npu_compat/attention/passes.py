@@ -21,6 +21,7 @@ from npu_compat.attention.plan import plan
 from npu_compat.attention.rows import STATISTICS_LANES, placed_plan
 from npu_compat.attention.scoring import Scoring
 from npu_compat.kernels.precision import without_autocast
+from npu_compat.torch_internals import generators
 
 
 class Passes(NamedTuple):
@@ -33,7 +34,11 @@ class Passes(NamedTuple):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, the log-sum-exp, and the random state that `backward` needs to repeat the dropout."""
-        state = _generator(q).get_state() if self.scoring.dropout else torch.zeros(16, dtype=torch.uint8, device="cpu")
+        state = (
+            generators.default_generator(q.device).get_state()
+            if self.scoring.dropout
+            else torch.zeros(16, dtype=torch.uint8, device="cpu")
+        )
         out, lse = self._attend(q, k, v)
         return out.contiguous(), lse.detach().contiguous(), state.view(torch.int64)
 
@@ -108,7 +113,7 @@ class Passes(NamedTuple):
         if self.bias is not None and self.bias.requires_grad:
             leaves.append(self.bias.detach().requires_grad_())
             passes = self._replace(bias=leaves[-1])
-        with _drawing_from(_generator(q), random_state if self.scoring.dropout else None):
+        with _drawing_from(q.device, random_state if self.scoring.dropout else None):
             own_out, own_lse = passes._attend(q, k, v)
         without_dropout = passes._replace(scoring=self.scoring._replace(dropout=0.0))
 
@@ -123,24 +128,14 @@ class Passes(NamedTuple):
         return list(torch.autograd.grad((own_out, own_lse), leaves, (out_grad, lse_grad)))
 
 
-def _generator(tensor: Tensor) -> torch.Generator:
-    if tensor.is_cpu:
-        return torch.default_generator
-    generator: torch.Generator = torch.get_device_module(tensor.device).default_generators[tensor.device.index]
-    return generator
-
-
 @contextlib.contextmanager
-def _drawing_from(generator: torch.Generator, state: Tensor | None) -> Iterator[None]:
+def _drawing_from(device: torch.device, state: Tensor | None) -> Iterator[None]:
     if state is None:
         yield
         return
-    present = generator.get_state()
-    generator.set_state(state.cpu().view(torch.uint8))
-    try:
+    with generators.borrowed(device) as generator:
+        generator.set_state(state.cpu().view(torch.uint8))
         yield
-    finally:
-        generator.set_state(present)
 
 
 def with_gradient(lse: Tensor, q: Tensor, k: Tensor, scale: float, attend: Callable[..., Tensor]) -> Tensor:

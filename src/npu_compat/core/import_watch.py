@@ -30,11 +30,6 @@ def lacks_submodule(name: str) -> bool:
     return bool(paths) and name not in sys.modules and not any(map(os.path.exists, paths))
 
 
-def release_of(version: str) -> list[int]:
-    """[4, 57] of "4.57.6"."""
-    return [int(part) for part in version.split(".")[:2] if part.isdigit()]
-
-
 class DelegatingFinder:
     """A finder that builds on what the others find. They may delegate too, so it must ignore its own question."""
 

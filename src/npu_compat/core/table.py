@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from npu_compat.core import hardware, settings
 from npu_compat.core.edits import Edits, rebind_early_imports
-from npu_compat.core.import_watch import ImportWatch, lacks_submodule, release_of
+from npu_compat.core.import_watch import ImportWatch, lacks_submodule
+from npu_compat.core.versions import release_of
 
 # torch and torch_npu import each other, so neither is complete until both imports have ended.
 _TORCH_STACK = ("torch", "torch_npu")

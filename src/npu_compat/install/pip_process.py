@@ -6,7 +6,6 @@ import codecs
 import importlib.util
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
+
+from npu_compat.core.versions import release_of
 
 # As with `python -m pip`, the current folder is left off the path, where a project's files could hide a module.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from npu_compat.install import pip_hooks; pip_hooks.main()"
@@ -44,7 +45,7 @@ def _require_pip() -> None:
     if importlib.util.find_spec("pip") is None:
         raise NoPip(f"this Python has no pip. Run `{sys.executable} -m ensurepip`, then try again.")
     version = importlib.import_module("pip").__version__
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_PIP:
+    if release_of(version) < _OLDEST_PIP:
         raise NoPip(f"pip {version} is too old. Run `{sys.executable} -m pip install --upgrade pip`, then try again.")
 
 

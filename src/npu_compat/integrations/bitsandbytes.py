@@ -8,8 +8,8 @@ import torch
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
-from npu_compat.integrations.releases import predates
 from npu_compat.torch_internals import dispatcher
 
 

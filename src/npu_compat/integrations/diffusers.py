@@ -1,8 +1,8 @@
 """Lets a diffusers pipeline take ``device_map="cuda"``. diffusers lists only the device it found, which is "npu"."""
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import require
 from npu_compat.core.table import Skip
-from npu_compat.integrations.releases import require
 
 
 def accept_cuda_device_map(edits: Edits) -> None:

@@ -28,10 +28,3 @@ def announce_unfused(operator: str, x: Tensor) -> None:
     if x.numel() and not x.is_cpu and not torch.compiler.is_compiling():
         why = f"{operator} does not take this chip, dtype or shape, so several ordinary operators do its work."
         routes.fallback("unfused", operator, why)
-
-
-def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether calling the module does more than its class's forward. accelerate's offloading replaces that method."""
-    state = vars(module)
-    has_hooks = state["_forward_hooks"] or state["_forward_pre_hooks"]
-    return bool(has_hooks or state["_backward_hooks"] or state["_backward_pre_hooks"]) or "forward" in state

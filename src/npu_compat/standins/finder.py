@@ -19,7 +19,8 @@ from typing import Any
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.extras import INSTALL_VIDEO
-from npu_compat.core.import_watch import DelegatingFinder, InterposedLoader, is_installed, release_of
+from npu_compat.core.import_watch import DelegatingFinder, InterposedLoader, is_installed
+from npu_compat.core.versions import release_of
 from npu_compat.standins.absent import not_supplied
 from npu_compat.standins.table import STAND_INS, StandIn
 

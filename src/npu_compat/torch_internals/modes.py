@@ -10,6 +10,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
+from npu_compat.torch_internals import capture
+
 _C: Any = torch._C
 _is_in_functorch, _is_jit_tracing = _C._are_functorch_transforms_active, _C._is_tracing
 
@@ -34,3 +36,17 @@ def unobserved() -> Iterator[None]:
 def graph_is_retained() -> bool:
     """Whether the backward pass that is running may be run again, so that its saved tensors must stay as they are."""
     return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def can_read_values(*tensors: torch.Tensor | None) -> bool:
+    """Whether the host may read these tensors now. It may not while they are traced, transformed or captured."""
+    if torch.compiler.is_compiling() or is_transformed() or capture.is_capturing():
+        return False
+    return not any(_is_wrapper(tensor) for tensor in tensors if tensor is not None)
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Fake tensors, DTensors and torch.func's wrappers have no values of their own."""
+    return bool(
+        _C._functorch.is_functorch_wrapped_tensor(tensor) or _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+    )

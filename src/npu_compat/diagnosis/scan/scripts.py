@@ -7,6 +7,7 @@ import importlib.metadata
 import re
 from collections.abc import Iterator
 
+from npu_compat.core.versions import release_of
 from npu_compat.diagnosis.scan import incompatibilities
 from npu_compat.diagnosis.scan.incompatibilities import Hit, Incompatibility
 
@@ -38,7 +39,7 @@ def package_at(address: str) -> str:
 @functools.cache
 def _installed_torch() -> tuple[int, ...] | None:
     try:
-        return tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+        return release_of(importlib.metadata.version("torch"))
     except (importlib.metadata.PackageNotFoundError, ValueError):
         return None
 

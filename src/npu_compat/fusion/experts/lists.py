@@ -12,10 +12,11 @@ from torch.nn.modules import module as module_hooks
 
 from npu_compat.attention.tracing import never_traced
 from npu_compat.fusion import questions
-from npu_compat.kernels import PLAIN_TYPES, activation, experts, is_fusable, is_hooked
+from npu_compat.kernels import PLAIN_TYPES, activation, experts, is_fusable
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import autocast_dtype
 from npu_compat.torch_internals import modes
+from npu_compat.torch_internals.module_hooks import is_hooked
 
 # For a few tokens, the loop reads less than a stacked copy of this many bytes would.
 _MOST_BYTES_STACKED_FOR_FEW_TOKENS = 2**28

@@ -18,6 +18,7 @@ from typing import Any
 from npu_compat.core import hardware
 from npu_compat.core.edits import Edits
 from npu_compat.core.import_watch import DelegatingFinder, InterposedLoader
+from npu_compat.core.installed import has_folder, has_triton_ascend
 from npu_compat.core.table import Skip
 
 _PACKAGE = "liger_kernel.transformers"
@@ -25,7 +26,7 @@ _MODULES = (_PACKAGE, f"{_PACKAGE}.monkey_patch")
 
 
 def serve(edits: Edits) -> None:
-    has_backend = _has_folder("triton", "backends/ascend") and _has_folder("liger_kernel", "ops/backends/_ascend")
+    has_backend = has_triton_ascend() and has_folder("liger_kernel", "ops/backends/_ascend")
     if has_backend and not hardware.is_emulated():
         raise Skip("Liger runs its own Ascend kernels")
     from npu_compat.integrations.liger import requests
@@ -37,11 +38,6 @@ def serve(edits: Edits) -> None:
     for name in _MODULES:
         if name in sys.modules:
             finder.replace_requests(sys.modules[name])
-
-
-def _has_folder(package: str, path: str) -> bool:
-    spec = importlib.util.find_spec(package)
-    return any(os.path.isdir(os.path.join(each, path)) for each in (spec and spec.submodule_search_locations) or ())
 
 
 class _Finder(DelegatingFinder):

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.deferred_logits import DeferredLogits
-from npu_compat.kernels import is_fusable, is_hooked
+from npu_compat.kernels import is_fusable
+from npu_compat.torch_internals.module_hooks import is_hooked
 
 _MARK = "skips_logits"
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from npu_compat.core import callers
 from npu_compat.core.edits import Edits, rebind_early_imports
+from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Lost
-from npu_compat.integrations.releases import predates
 from npu_compat.processes import cards
 from npu_compat.processes.visible_devices import ASCEND, CUDA, in_ascending_order
 

@@ -15,10 +15,11 @@ from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
 from npu_compat.fusion import questions
 from npu_compat.fusion.experts import lists
-from npu_compat.kernels import activation, experts, is_fusable, is_hooked
+from npu_compat.kernels import activation, experts, is_fusable
 from npu_compat.kernels.checked import Fusion
 from npu_compat.kernels.precision import autocast_dtype
 from npu_compat.torch_internals import modes
+from npu_compat.torch_internals.module_hooks import is_hooked
 
 _Forward = Callable[[Any, Tensor, Tensor, Tensor], Any]  # It takes the module, tokens, their experts and probs.
 _PARAMETERS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")

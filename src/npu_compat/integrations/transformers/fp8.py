@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.integrations.releases import require
+from npu_compat.core.library_releases import require
 
 
 @dataclass

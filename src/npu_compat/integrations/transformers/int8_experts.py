@@ -9,7 +9,7 @@ from typing import Any
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.integrations.releases import require
+from npu_compat.core.library_releases import require
 
 
 def dequantise_experts(edits: Edits) -> None:

@@ -17,13 +17,13 @@ from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL, Pattern
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
-from npu_compat.core.import_watch import release_of
+from npu_compat.core.versions import release_of
 from npu_compat.patches.attention import sdpa, sdpa_sharded
 from npu_compat.torch_internals import capture
 
 # A mask of the keys alone is repeated for each query up to this many bytes. Beyond that, one read is cheaper.
 _REPEATED_MASK_BYTES = 1 << 22
-_FIRST_TO_ZERO_MASKED_ROWS = [2, 13]  # This torch_npu passes inner_precise=2, if there is more than one query.
+_FIRST_TO_ZERO_MASKED_ROWS = (2, 13)  # This torch_npu passes inner_precise=2, if there is more than one query.
 _COMPRESSED_MASK_SIZE, _TOP_LEFT_CAUSAL_MODE = 2048, 2  # From npu_fusion_attention's manual.
 
 

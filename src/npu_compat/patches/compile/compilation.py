@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from npu_compat.core import hardware, routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.installed import has_triton_ascend
 
 
 def apply(edits: Edits) -> None:
@@ -23,9 +23,7 @@ def _inductor_works(options: dict[str, Any]) -> bool:
     if hardware.is_emulated():
         return False
     chosen = options.get("npu_backend") or os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default")
-    triton = importlib.util.find_spec("triton")
-    folders = (triton and triton.submodule_search_locations) or ()
-    return chosen != "default" or any(os.path.isdir(os.path.join(folder, "backends", "ascend")) for folder in folders)
+    return chosen != "default" or has_triton_ascend()
 
 
 def _compile(original: Callable[..., Any]) -> Callable[..., Any]:

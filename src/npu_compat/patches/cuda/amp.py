@@ -9,8 +9,9 @@ import torch
 from torch_npu import npu
 
 from npu_compat.core.edits import Edits
-from npu_compat.patches.devices.translation import on_card, translate_parameters, translating_all
+from npu_compat.patches.devices.translation import translate_parameters, translating_all
 from npu_compat.torch_internals import torch_private
+from npu_compat.torch_internals.cards import on_card
 
 
 def patch_autocast(edits: Edits) -> None:

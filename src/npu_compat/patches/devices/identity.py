@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import PackedSequence
 from npu_compat.core.callers import IS_APPLICATION, sees_cuda
 from npu_compat.core.edits import Edits
 from npu_compat.patches.devices.names import Alias, npu_name
-from npu_compat.patches.devices.translation import NPU_OF, Device, device_code, on_card
+from npu_compat.patches.devices.translation import NPU_OF, Device, device_code
 from npu_compat.torch_internals import torch_private
+from npu_compat.torch_internals.cards import on_card
 
 CUDA_TYPE = Alias("cuda", "npu")
 # Maps the device_code of both "cuda:N" and "npu:N" to that of "npu:N".

@@ -12,13 +12,13 @@ from npu_compat.patches.devices.translation import (
     NPU_OF,
     Device,
     device_code,
-    on_card,
     to_npu,
     translate_parameters,
     translating_all,
 )
 from npu_compat.patches.operators import channels_last, copies, guards
 from npu_compat.torch_internals import torch_private
+from npu_compat.torch_internals.cards import on_card
 
 _NOT_GIVEN: Any = object()
 

@@ -31,10 +31,6 @@ def to_npu(value: Any) -> Any:
     return npu_name(value) if isinstance(value, str) else value
 
 
-def on_card(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == "npu"
-
-
 def translating(
     function: Callable[..., Any], *parameters: str, translate: Callable[[Any], Any] = to_npu
 ) -> Callable[..., Any]:

@@ -13,8 +13,8 @@ from torch.distributed import distributed_c10d
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.patches.devices.translation import on_card
 from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals.cards import on_card
 
 # The operators that gloo serves for CUDA tensors. Each writes to its first argument only.
 _OPERATORS = (

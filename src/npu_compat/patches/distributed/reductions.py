@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.patches.devices.translation import on_card
 from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals.cards import on_card
 
 _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.sum,

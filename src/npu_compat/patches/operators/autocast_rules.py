@@ -12,8 +12,8 @@ from torch._library.utils import lookup_op
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.patches.devices.translation import on_card
 from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals.cards import on_card
 
 _C: Any = torch._C
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from npu_compat.core import routes
-from npu_compat.patches.devices.translation import on_card, to_npu
+from npu_compat.patches.devices.translation import to_npu
+from npu_compat.torch_internals.cards import on_card
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 

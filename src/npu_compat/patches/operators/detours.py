@@ -14,7 +14,7 @@ from npu_compat.ascend import rules
 from npu_compat.core import routes
 from npu_compat.patches.operators import copies
 from npu_compat.patches.operators.calls import finish, finish_with, rerun, tensors_of
-from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals import dispatcher, generators, torch_private
 from npu_compat.torch_internals.observers import OperatorCall
 
 Way = Callable[[OperatorCall, torch.dtype], Any]
@@ -303,9 +303,6 @@ def _drawing_from(call: OperatorCall, card: Any) -> Iterator[None]:
         yield
         return
     seed = torch.randint(2**31 - 1, (), device=card, generator=call.arguments.get("generator"))
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(int(seed))
-    try:
+    with generators.borrowed(torch.device("cpu")) as generator:
+        generator.manual_seed(int(seed))
         yield
-    finally:
-        torch.set_rng_state(state)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from npu_compat.core.edits import Edits
-from npu_compat.patches.devices.translation import on_card
 from npu_compat.patches.operators import guards
 from npu_compat.torch_internals import torch_private
+from npu_compat.torch_internals.cards import on_card
 
 _TAKE_A_DTYPE = (
     "sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "norm", "vector_norm",

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
-from npu_compat.integrations.releases import predates
 from npu_compat.integrations.transformers.attention import FLASH, FUSED, checkpointing, model_call, one_graph, selection
 from npu_compat.integrations.transformers.attention.flash_helpers import LAYER_KEYWORD
 from npu_compat.integrations.transformers.attention.forward import fused_attention_forward

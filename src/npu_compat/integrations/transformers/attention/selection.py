@@ -13,7 +13,7 @@ import torch
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.core.import_watch import release_of
+from npu_compat.core.versions import release_of
 from npu_compat.integrations.transformers.attention import FLASH, FUSED
 from npu_compat.integrations.transformers.attention.model_call import RUNS_ITS_OWN
 

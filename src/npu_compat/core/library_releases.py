@@ -1,14 +1,14 @@
 """Tells a library that never had a name from one that has renamed it."""
 
-import re
 import sys
 from typing import Any
 
 from npu_compat.core.table import Lost, Skip
+from npu_compat.core.versions import release_of
 
 
 def predates(package: str, release: tuple[int, int]) -> bool:
-    return tuple(map(int, re.findall(r"\d+", sys.modules[package].__version__)[:2])) < release
+    return release_of(sys.modules[package].__version__) < release
 
 
 def require(module: str, name: str, since: tuple[int, int]) -> Any:
