@@ -86,6 +86,12 @@ def test_a_script_finds_the_freest_card_with_no_environment_activated(path_with_
     assert shell(query, PATH=path_with_npu_smi).stdout == "87 %, [N/A], [N/A], 51\n"
 
 
+def test_nvidia_smi_with_no_argument_shows_each_card(path_with_npu_smi):
+    heading, *rows = shell("set -e; nvidia-smi", PATH=path_with_npu_smi).stdout.splitlines()
+    assert "stand-in" in heading and len(rows) == 2
+    assert rows[1] == "  1  Ascend910B1  memory 61879 MiB / 65536 MiB  utilization 87 %"
+
+
 def test_only_the_ascend_list_hides_cards_from_nvidia_smi():
     query = "nvidia-smi --query-gpu=index --format=csv,noheader"
     derived = {"ASCEND_RT_VISIBLE_DEVICES": 1, "_NPU_COMPAT_SET_ASCEND_RT_VISIBLE_DEVICES": 1}
@@ -97,7 +103,7 @@ def test_only_the_ascend_list_hides_cards_from_nvidia_smi():
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        ("", 2, "npu-smi info"),
+        ("--format=csv", 2, "needs --query-gpu"),
         ("topo -m", 2, "topo is not supported"),
         ("-L -l 1", 2, "-l is not supported"),
         ("--query-gpu=name", 2, "needs --format=csv"),

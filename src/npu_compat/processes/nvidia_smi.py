@@ -14,7 +14,7 @@ from npu_compat.processes.cards import Card
 # nvidia-smi's own exit statuses.
 _INVALID_ARGUMENT, _NOT_FOUND = 2, 6
 _UNKNOWN = "[N/A]"
-_ANSWERED = "-L, --list-gpus, and --query-gpu=FIELDS --format=csv[,noheader][,nounits] [-i IDS]"
+_ANSWERED = "no argument, -L, --list-gpus, and --query-gpu=FIELDS --format=csv[,noheader][,nounits] [-i IDS]"
 
 
 class _Field(NamedTuple):
@@ -51,6 +51,7 @@ UNREPORTED = {
     "fan.speed": "%",
     "power.limit": "W",
 }
+_OVERVIEW = ("memory.used", "memory.total", "utilization.gpu")
 _ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid", "gpu_serial": "serial", "gpu_bus_id": "pci.bus_id"}
 
 
@@ -74,8 +75,10 @@ def _read_options(arguments: Sequence[str]) -> dict[str, str]:
             options["--id" if name == "-i" else name] = value
         else:
             raise _Refusal(f"{argument} is not supported. It answers {_ANSWERED}. For more, use `npu-smi info`.")
-    if ("--list-gpus" in options) == ("--query-gpu" in options):
-        raise _Refusal(f"It answers one of {_ANSWERED}. For an overview, use `npu-smi info` or `npu-compat devices`.")
+    if "--query-gpu" in options and "--list-gpus" in options:
+        raise _Refusal("--query-gpu and --list-gpus exclude each other.")
+    if "--format" in options and "--query-gpu" not in options:
+        raise _Refusal("--format needs --query-gpu=FIELDS.")
     return options
 
 
@@ -133,10 +136,20 @@ def _list(options: dict[str, str]) -> list[str]:
     return [f"GPU {card.index}: {card.name} (UUID: N/A{label})" for card in found]
 
 
+def _overview(options: dict[str, str]) -> list[str]:
+    label = "emulated Ascend" if hardware.is_emulated() else "Ascend"
+    lines = [f"npu_compat's stand-in for nvidia-smi. These are {label} NPUs; `npu-smi info` says more."]
+    for card in _chosen(_usable_cards(memory=True), options.get("--id")):
+        used, total, busy = (_cell(FIELDS[name], card, True) for name in _OVERVIEW)
+        lines.append(f"{card.index:>3}  {card.name}  memory {used} / {total}  utilization {busy}")
+    return lines
+
+
 def main(arguments: Sequence[str]) -> int:
     try:
         options = _read_options(arguments)
-        lines = _query(options) if "--query-gpu" in options else _list(options)
+        answer = _query if "--query-gpu" in options else _list if "--list-gpus" in options else _overview
+        lines = answer(options)
     except _Refusal as refusal:
         # Not on stdout, where `| wc -l` would count it as a card.
         print(f"nvidia-smi (npu_compat's stand-in, for Ascend NPUs): {refusal}", file=sys.stderr)
