@@ -22,6 +22,12 @@ PATCHES: tuple[Patch, ...] = (
         "An Ascend error in IPython or Jupyter gains its cause and remedy under the cell's traceback.",
     ),
     Patch(
+        "exit-summary",
+        None,
+        "diagnosis.report.summary:print_at_exit",
+        "A process that took slower routes ends with a few lines on them, even if it ignores all warnings.",
+    ),
+    Patch(
         "run-report",
         None,
         "_layer:keep_report_file",

@@ -71,5 +71,12 @@ def user_line(start: FrameType | None = None) -> tuple[str, int]:
                 return file, frame.f_lineno
             library = library or (file, frame.f_lineno)
         if frame.f_back is None:
-            return library or caller
+            waiting = None if start else _frame_waiting_for_backward()
+            return user_line(waiting) if waiting else library or caller
         frame = frame.f_back
+
+
+def _frame_waiting_for_backward() -> FrameType | None:
+    """A card's backward pass runs on a thread of torch's, which has none of the user's frames."""
+    frames = sys._current_frames().values()
+    return next((frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"), None)

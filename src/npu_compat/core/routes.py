@@ -24,8 +24,8 @@ ATTENTION: Counter[str] = Counter()
 
 # By the name of a class or function that could be fused: its "kind", whether it is "fused", and "why" not.
 FUSIONS: dict[str, dict[str, Any]] = {}
-# These are called after each new notice.
-LISTENERS: list[Callable[[], None]] = []
+# These are called with the text of each new notice.
+LISTENERS: list[Callable[[str], None]] = []
 
 _fallbacks: dict[tuple[Kind, str], tuple[str, Counter[tuple[str, int]]]] = {}
 _lock = threading.Lock()
@@ -42,7 +42,7 @@ def fallback(kind: Kind, what: str, why: str) -> None:
         _fallbacks.setdefault((kind, what), (why, Counter()))[1][file, line] += 1
     if first:
         for listener in LISTENERS:
-            listener()
+            listener(why)
         warnings.warn_explicit(f"npu_compat: {why}", FallbackWarning, file, line)
 
 

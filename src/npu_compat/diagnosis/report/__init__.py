@@ -1,4 +1,4 @@
-"""The run report as a file. Without NPU_COMPAT_REPORT, nothing beyond this module is loaded."""
+"""The run report as a file. Without NPU_COMPAT_REPORT, the modules that write it are not loaded."""
 
 from __future__ import annotations
 

@@ -36,8 +36,8 @@ class Recorder:
         edits.on_undo(lambda: atexit.unregister(self._finish))
         edits.on_undo(self._finish)
         edits.wrap(os, "_exit", self._finishing_first)  # A forked child ends here, and runs no atexit.
-        routes.LISTENERS.append(self._write)
-        edits.on_undo(lambda: routes.LISTENERS.remove(self._write))
+        routes.LISTENERS.append(self._write_notice)
+        edits.on_undo(lambda: routes.LISTENERS.remove(self._write_notice))
         # The lock keeps our thread out of the counters at the moment of a fork.
         os.register_at_fork(
             before=lambda: self._lock.acquire(),
@@ -70,6 +70,9 @@ class Recorder:
                 self._write()
 
         threading.Thread(target=keep_writing, name="npu_compat report", daemon=True).start()
+
+    def _write_notice(self, why: str) -> None:
+        self._write()
 
     def _finish(self) -> None:
         self._write(finished=True)
