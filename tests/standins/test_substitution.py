@@ -117,18 +117,36 @@ def test_a_newer_torchcodec_that_cannot_decode_never_shows_its_version(source, d
     )
 
 
-def test_threads_that_import_at_once_all_get_the_stand_in(install, check):
-    install("decord", "0.5.0", "import time\ntime.sleep(0.2)\n" + CANNOT_LOAD)
-    check("""
-        import npu_compat, time
+@pytest.mark.parametrize("moment", ["while the real library runs", "while the stand-in replaces it"])
+def test_a_thread_that_imports_meanwhile_gets_the_stand_in(moment, install, check):
+    install("decord", "0.5.0", "import __main__\n__main__.at('while the real library runs')\n" + CANNOT_LOAD)
+    check(f"""
+        import npu_compat, threading
         from concurrent.futures import ThreadPoolExecutor
 
-        def use(delay):
-            time.sleep(delay)
-            import decord
-            return decord.VideoReader
+        pool, other, has_arrived = ThreadPoolExecutor(1), [], threading.Event()
 
-        assert len(set(ThreadPoolExecutor(4).map(use, [0, 0.05, 0.1, 0.22]))) == 1
+        def use():
+            # The thread has arrived once it asks for the module's lock, or has its answer without waiting.
+            sys.setprofile(lambda frame, *_: frame.f_code.co_name == "acquire" and has_arrived.set())
+            try:
+                import decord
+                return decord.VideoReader
+            finally:
+                has_arrived.set()
+
+        def at(moment):
+            if moment == {moment!r} and not other:
+                other.append(pool.submit(use))
+                assert has_arrived.wait(60)
+
+        def watch(event, arguments):
+            if event == "exec" and arguments[0].co_filename.endswith("standins/decord/__init__.py"):
+                at("while the stand-in replaces it")
+
+        sys.addaudithook(watch)
+        import decord
+        assert is_ours(decord) and other[0].result() is decord.VideoReader
     """)
 
 

@@ -1,7 +1,7 @@
 """Serves a folder beside this file as a top-level package, with a module spec and distribution metadata.
 
-A stand-in for a CUDA package goes ahead of any installed copy. A video stand-in serves only where the real library is
-absent or cannot load. Only an import tells a broken library from a working one, so that choice waits for the import.
+A stand-in serves where the real package is absent, needs CUDA (see precedence.py) or cannot load. Only an import tells
+a broken library from a working one, so that choice waits for the import.
 
 Inside a stand-in's folder, import siblings relatively and the rest of npu_compat by its full name.
 """
@@ -34,6 +34,14 @@ def provide(edits: Edits, package: str) -> None:
     _correct_earlier_answers(edits, package)
 
 
+def _is_ours(module: str) -> bool:
+    return str(getattr(sys.modules.get(module), "__file__", "")).startswith(_FOLDER)
+
+
+def _normalised(distribution: str) -> str:
+    return distribution.lower().replace("-", "_").replace(".", "_")
+
+
 def _take_modules(package: str) -> dict[str, ModuleType]:
     """Remove a package and its submodules from ``sys.modules``, and return them."""
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
@@ -44,45 +52,65 @@ class _StandInFinder(DelegatingFinder):
         super().__init__()
         self._row, self._name = row, row.package
         self._displaced: dict[str, ModuleType] = {}
-        self._real_may_work = row.video
+        self._real_has_failed = False
 
     def install(self) -> None:
         super().install()
         if self._name not in sys.modules:
             _take_modules(self._name)  # The submodules that a failed import left would hide the stand-in's.
-        elif not self._row.video:
+            return
+        loaded = sys.modules[self._name]
+        if not self._can_serve() or (loaded is None and self._tries_real()):
+            return
+        spec = getattr(loaded, "__spec__", None)
+        is_bare_folder = spec is not None and spec.origin is None and hasattr(loaded, "__path__")
+        if is_bare_folder or not self._tries_real() or (spec is not None and not self._may_work(spec)):
             self._displaced = _take_modules(self._name)
-        elif (loaded := sys.modules[self._name]) is not None and self._can_serve():
-            if getattr(loaded.__spec__, "origin", "") is None and hasattr(loaded, "__path__"):
-                self._displaced = _take_modules(self._name)  # The module is only a bare folder of that name.
-            elif fault := _silent_fault(loaded):
-                self._replace(loaded, fault)
+        elif fault := _silent_fault(loaded):
+            self._replace(loaded, fault)
 
     def withdraw(self) -> None:
         super().withdraw()
-        if self._is_loaded():
-            _take_modules(self._name)
+        for name in (self._name, *self._row.extensions):
+            if _is_ours(name):
+                _take_modules(name)
         sys.modules.update(self._displaced)
 
     def _can_serve(self) -> bool:
-        return not self._row.video or is_installed("av")
+        if self._row.video:
+            return is_installed("av")
+        return not any(map(is_installed, self._row.yields_to))
 
-    def _is_loaded(self) -> bool:
-        return str(getattr(sys.modules.get(self._name), "__file__", "")).startswith(_FOLDER)
+    def _tries_real(self) -> bool:
+        return bool(self._row.video or self._row.cuda_sign) and not self._real_has_failed
+
+    def _may_work(self, spec: ModuleSpec) -> bool:
+        from npu_compat.standins import precedence  # Most processes meet no installed copy, and never need it.
+
+        return precedence.may_work(self._row, spec)
 
     def _real_spec(self) -> ModuleSpec | None:
-        spec = self.ask_others(self._name) if self._real_may_work else None
+        spec = self.ask_others(self._name) if self._tries_real() else None
         # A bare folder, such as a checkout of the library or what an uninstall left, has no loader.
-        return spec if spec is not None and hasattr(spec.loader, "exec_module") else None
+        return spec if spec is not None and hasattr(spec.loader, "exec_module") and self._may_work(spec) else None
+
+    def _is_serving(self) -> bool:
+        if sys.modules.get(self._name) is not None:
+            return _is_ours(self._name)
+        return self._can_serve() and self._real_spec() is None
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in self._row.extensions and self._is_serving():
+            return PathFinder.find_spec(name, [os.path.join(_FOLDER, self._name, "extensions")])
         if name.partition(".")[0] != self._name or self.is_asking(name):
             return None
         if name != self._name:
             # importlib.util.find_spec comes here too. It only asks, and must get None.
             is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
-            if is_import and self._is_loaded() and PathFinder.find_spec(name, path) is None:
+            if is_import and _is_ours(self._name) and PathFinder.find_spec(name, path) is None:
                 raise ModuleNotFoundError(not_supplied(name), name=name)
+            return None
+        if not (self._row.video or self._can_serve()):
             return None
         if (spec := self._real_spec()) is not None:
             spec.loader = InterposedLoader(spec.loader, self._try_real)  # type: ignore[assignment]
@@ -91,7 +119,7 @@ class _StandInFinder(DelegatingFinder):
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         wanted = getattr(context, "name", None)
-        is_asked_for = wanted is None or wanted.lower().replace("-", "_").replace(".", "_") == self._name
+        is_asked_for = wanted is None or _normalised(wanted) in (self._name, _normalised(self._row.distribution))
         if not is_asked_for or getattr(context, "path", sys.path) is not sys.path or not self._can_serve():
             return
         if wanted:
@@ -104,7 +132,7 @@ class _StandInFinder(DelegatingFinder):
     def _choose_now_if_newer(self, context: Any) -> None:
         """A newer version than the stand-in's would send callers to features that are gone once it is replaced."""
         torch_is_loading = getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False)
-        if self._name in sys.modules or torch_is_loading or self._real_spec() is None:
+        if not self._row.video or self._name in sys.modules or torch_is_loading or self._real_spec() is None:
             return
         installed = next(iter(PathFinder.find_distributions(context)), None)
         if installed is not None and release_of(installed.version or "") > release_of(self._row.version):
@@ -113,7 +141,7 @@ class _StandInFinder(DelegatingFinder):
     def _try_real(self, module: ModuleType, run: Callable[[], None]) -> None:
         try:
             run()
-            if importlib.util.find_spec(self._row.loads_in):
+            if self._row.loads_in != self._name and importlib.util.find_spec(self._row.loads_in):
                 importlib.import_module(self._row.loads_in)
             fault = _silent_fault(module)
         except Exception as error:
@@ -128,7 +156,7 @@ class _StandInFinder(DelegatingFinder):
     def _replace(self, module: ModuleType, fault: str) -> None:
         """Turn the real package into the stand-in. It stays the same object, which other threads may be waiting for."""
         name = self._name
-        self._real_may_work = False
+        self._real_has_failed = True
         for loaded in list(sys.modules):
             if loaded.startswith(f"{name}."):
                 del sys.modules[loaded]
@@ -142,7 +170,8 @@ class _StandInFinder(DelegatingFinder):
             spec.loader.exec_module(module)
         finally:
             spec._initializing = False
-        routes.fallback("changed", name, f"the installed {name} cannot load ({fault}), so PyAV decodes in its place.")
+        instead = "PyAV decodes" if self._row.video else "npu_compat's stand-in serves"
+        routes.fallback("changed", name, f"the installed {name} cannot load ({fault}), so {instead} in its place.")
 
 
 def _silent_fault(module: ModuleType) -> str | None:

@@ -6,9 +6,22 @@ this file imports nothing.
 
 
 class StandIn:
-    def __init__(self, package: str, version: str, has: str, *, video: bool = False, loads_in: str = "") -> None:
+    def __init__(
+        self,
+        package: str,
+        version: str,
+        has: str,
+        *,
+        video: bool = False,
+        loads_in: str = "",
+        distribution: str = "",
+        cuda_sign: str = "",
+        is_triton: bool = False,
+        yields_to: tuple[str, ...] = (),
+        extensions: tuple[str, ...] = (),
+    ) -> None:
         self.package = package
-        self.distribution = package.replace("_", "-")
+        self.distribution = distribution or package.replace("_", "-")
         """The name for pip, and of the patch."""
         self.version = version
         """The release that the stand-in claims to be. Callers choose their route by it."""
@@ -18,6 +31,14 @@ class StandIn:
         """A video stand-in needs PyAV and yields to a real library that works. The others' real library needs CUDA."""
         self.loads_in = loads_in or package
         """The module whose import shows whether the real library's native code loads."""
+        self.cuda_sign = cuda_sign
+        """A pattern in the CUDA package's source. With one, a copy that lacks it or knows torch_npu is left alone."""
+        self.is_triton = is_triton
+        """The real package's Ascend kernels are written in Triton, so they run only with triton-ascend."""
+        self.yields_to = yields_to
+        """Packages that supply this name in their own way. If one is installed, the stand-in stays away."""
+        self.extensions = extensions
+        """Top-level modules that the real package compiles. They are in the stand-in's `extensions` folder."""
 
 
 _ROWS = (
