@@ -16,7 +16,14 @@ from npu_compat.emulator.errors import EmulatorError
 from npu_compat.emulator.guest import packages
 
 # The wheels that the tests run on. Any other torch gets the newest wheel of its release.
-_TESTED_TORCH_NPU = {"2.13.0": "2.13.0", "2.10.0": "2.10.0", "2.8.0": "2.8.0.post2", "2.7.1": "2.7.1"}
+_TESTED_TORCH_NPU = {
+    "2.13.0": "2.13.0",
+    "2.10.0": "2.10.0",
+    "2.8.0": "2.8.0.post2",
+    "2.7.1": "2.7.1",
+    "2.6.0": "2.6.0.post3",
+    "2.5.1": "2.5.1",
+}
 _PYBIND_TAG = re.compile(rb"__pybind11_internals_v\d+_gcc_libstdcpp_cxxabi\d{4}__")
 
 

@@ -65,6 +65,8 @@ void* map_pages(void* at, size_t bytes, int access) {
 }
 
 int allocate(void** out, Block block, int access) {
+  // Refuse before mapping: qemu keeps a record of every mapped page, so a huge request would exhaust the host.
+  if (block.device >= 0 && block.bytes > kCardBytes - Ledger::get().used(block.device)) return kNoMemory;
   void* memory = map_pages(nullptr, block.bytes, access);
   if (memory == MAP_FAILED) return kNoMemory;
   if (!Ledger::get().add(memory, block)) {
