@@ -18,6 +18,7 @@ class Edits:
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
+        self.deferred: list[Callable[[], object]] = []  # The patch table runs these.
         self._replaced: dict[int, tuple[object, object, ModuleType]] = {}
 
     def set(self, owner: object, name: str, value: object) -> None:
@@ -47,10 +48,18 @@ class Edits:
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
 
+    def defer(self, work: Callable[[], object]) -> None:
+        """Leave `work` until a card is first used, so that a process which uses none does not pay for it.
+
+        It suits kernels, which only a tensor on a card reaches. It does not suit a function that a program may import.
+        """
+        self.deferred.append(work)
+
     def is_empty(self) -> bool:
-        return not self._undo
+        return not self._undo and not self.deferred
 
     def undo(self) -> None:
+        self.deferred.clear()
         while self._undo:
             self._undo.pop()()
         self._replaced.clear()

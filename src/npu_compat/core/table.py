@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import threading
@@ -25,6 +26,7 @@ class Patch(NamedTuple):
     summary: str  # One sentence for the support table.
     since: str = ""  # The library's first release with a dotted target. In a later one, a missing target is a loss.
     arguments: tuple[str, ...] = ()  # These follow the Edits.
+    deferred: bool = False  # The function, and the import of its module, wait for the first use of a card.
 
 
 class Skip(Exception):
@@ -47,6 +49,7 @@ class PatchTable:
         self.reason: str | None = None
         self._states: dict[str, tuple[str, str | None]] = {}
         self._applied: list[Edits] = []
+        self._deferred: list[tuple[Patch, Edits]] = []
         self._warned: set[str] = set()
         # The lock guards the bookkeeping only. A patch imports modules, and doing that under a lock can deadlock.
         self._lock = threading.Lock()
@@ -99,7 +102,7 @@ class PatchTable:
             if not all_of_them and just_imported not in (target, package):
                 continue
             if not target or self._is_ready(target, torch_is_loading):
-                self._apply_once(patch, _call)
+                self._apply_once(patch, _defer if patch.deferred else _call)
             elif self._is_ready(package, torch_is_loading) and lacks_submodule(target):
                 self._apply_once(patch, _explain_missing_target)
 
@@ -130,8 +133,28 @@ class PatchTable:
                 return
             self._states[patch.name] = ("applied", None)
             self._applied.append(edits)
+        self._attempt(patch, edits, functools.partial(apply, patch, edits))
+        if edits.deferred:
+            self._await_first_use(patch, edits)
+
+    def _await_first_use(self, patch: Patch, edits: Edits) -> None:
+        with self._lock:
+            is_first = not self._deferred
+            self._deferred.append((patch, edits))
+        if is_first:
+            # torch_npu calls this as it initialises, before any tensor is on a card, or at once if it has done so.
+            importlib.import_module("torch_npu").npu._lazy_call(self._apply_deferred)
+
+    def _apply_deferred(self) -> None:
+        with self._lock:
+            due, self._deferred = self._deferred, []
+        for patch, edits in due:
+            while edits.deferred:
+                self._attempt(patch, edits, edits.deferred.pop(0))
+
+    def _attempt(self, patch: Patch, edits: Edits, work: Callable[[], object]) -> None:
         try:
-            apply(patch, edits)
+            work()
         except Skip as reason:
             edits.undo()
             self._states[patch.name] = ("skipped", str(reason))
@@ -148,6 +171,10 @@ class PatchTable:
                 warnings.warn(f"{message} This is lost: {patch.summary}", RuntimeWarning, stacklevel=1)
         if not self.active:  # Another thread called deactivate() meanwhile.
             edits.undo()
+
+
+def _defer(patch: Patch, edits: Edits) -> None:
+    edits.defer(functools.partial(_call, patch, edits))
 
 
 def _call(patch: Patch, edits: Edits) -> None:
