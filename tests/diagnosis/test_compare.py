@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from npu_compat.core.edits import Edits
 from npu_compat.diagnosis import compare
 from npu_compat.diagnosis.compare import reference, results, rounding, sampler
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import dispatcher, registry
 from support import cli, laptop_environment
 from tiny_transformers import causal_twins
 
@@ -42,26 +42,14 @@ def comparing(tmp_path):
 @contextlib.contextmanager
 def planted(operator, spoil):
     """Makes an operator's result wrong on the card. It stands before the card's kernel, which so stays in place."""
-    name, _, overload = operator.partition(".")
-    function = getattr(getattr(torch.ops.aten, name), overload or "default")
-    later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    is_planted = True
-
-    # Under a dispatch mode torch calls the last Python kernel that was registered, even after it is withdrawn.
-    def kernel(keys, *args, **kwargs):
-        if not is_planted and (guard := dispatcher._standing.get((function, "BackendSelect"))):
-            return guard(keys, *args, **kwargs)
-        result = function.redispatch(keys & later, *dispatcher.with_tensors(function, args), **kwargs)
-        return spoil(result) if is_planted and keys.has(torch._C.DispatchKey.PrivateUse1) else result
-
-    library = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
-    library.impl(operator, "BackendSelect", kernel, True)
+    edits = Edits()
+    registry.wrap_key(
+        edits, dispatcher.find(operator), registry.BACKEND_SELECT, lambda proceed, *a, **k: spoil(proceed(*a, **k))
+    )
     try:
         yield
     finally:
-        is_planted = False
-        library.reset()
+        edits.undo()
 
 
 def scaled(factor):

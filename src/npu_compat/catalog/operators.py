@@ -14,18 +14,21 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.operators.pooling:apply",
         "Max pools return CUDA's int64 indices, so `max_unpool` works.",
+        deferred=True,
     ),
     Patch(
         "packed-sequences",
         "torch",
         "patches.operators.sequences:apply",
         "A `PackedSequence` holds no padding, as on CUDA, and LSTM and GRU take it.",
+        deferred=True,
     ),
     Patch(
         "missing-kernels",
         "torch",
         "patches.operators.missing:apply",
         "`conj_physical_` works, and so do `mode` and `nanmean` with `out=`.",
+        deferred=True,
     ),
     Patch(
         "out-dtype",

@@ -10,7 +10,7 @@ from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import registry
 
 
 def run_unpaged(edits: Edits) -> None:
@@ -40,8 +40,8 @@ def update_8bit_state_on_the_card(edits: Edits) -> None:
     if predates("bitsandbytes", (0, 50)):
         raise Skip("this bitsandbytes is older than 0.50")
     operator = torch.ops.bitsandbytes.optimizer_update_8bit_blockwise.default
-    if operator in dispatcher.operators_with_a_kernel("bitsandbytes", "PrivateUse1"):
+    if registry.has_kernel(operator, registry.NPU):
         raise Skip("the 8-bit update already has a kernel for the NPU")
     from bitsandbytes.backends.cpu.ops import _optimizer_update_8bit_blockwise_cpu as update
 
-    dispatcher.library_until_undone(edits, "bitsandbytes").impl(operator, update, "PrivateUse1")
+    registry.add_kernel(edits, operator, registry.NPU, update)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable
@@ -11,15 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import dispatcher, registry
 
 _C: Any = torch._C
-_NPU_KERNELS = (
-    "PrivateUse1",
-    "CompositeImplicitAutograd",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-)
+_GENERIC_KERNELS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 class OperatorCall(NamedTuple):
@@ -77,34 +73,24 @@ class FallbackObserver:
     def __init__(self, edits: Edits, listener: Callable[[str], None]) -> None:
         self._edits, self._listener = edits, listener
         self._known: set[str] = set()
-        self._later_keys = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
     def watch_new_operators(self) -> None:
         new = set(_C._dispatch_get_registrations_for_dispatch_key("CPU")) - self._known
         self._known |= new
-        libraries: dict[str, Any] = {}
-        for name in new:
-            if falls_back(name) and not _has_kernel(name, "BackendSelect"):
-                namespace = name.partition("::")[0]
-                if namespace not in libraries:
-                    libraries[namespace] = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
-                    self._edits.on_undo(libraries[namespace].reset)
-                libraries[namespace].impl(name, "BackendSelect", functools.partial(self._kernel, name), True)
+        for name in filter(falls_back, new):
+            handler = functools.partial(self._count, name)
+            with contextlib.suppress(registry.OccupiedError):  # A factory has torch's own kernel at that key.
+                registry.wrap_key(self._edits, dispatcher.find(name), registry.BACKEND_SELECT, handler)
 
-    def _kernel(self, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        namespace, _, rest = name.partition("::")
-        packet, _, overload = rest.partition(".")
-        operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-        result = operator.redispatch(keys & self._later_keys, *dispatcher.with_tensors(operator, args), **kwargs)
-        if keys.has(_C.DispatchKey.PrivateUse1) and not _has_kernel(name, *_NPU_KERNELS):
+    def _count(self, name: str, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = proceed(*args, **kwargs)
+        if falls_back(name):
             self._listener(name)
         return result
 
 
 def falls_back(name: str) -> bool:
     """Whether torch_npu runs this operator, which has a CPU kernel, on the CPU."""
-    return bool(_C._dispatch_has_kernel(name)) and not _has_kernel(name, *_NPU_KERNELS)
-
-
-def _has_kernel(operator: str, *keys: str) -> bool:
-    return any(_C._dispatch_has_kernel_for_dispatch_key(operator, key) for key in keys)
+    if not _C._dispatch_has_kernel(name) or any(dispatcher.has_kernel(name, key) for key in _GENERIC_KERNELS):
+        return False
+    return not registry.has_kernel(name, registry.NPU)

@@ -6,7 +6,7 @@ from npu_compat.core import callers, routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
 from npu_compat.patches.devices.names import npu_name
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import registry
 
 
 def _decode(files: list[torch.Tensor], mode: int, device: torch.device) -> list[torch.Tensor]:
@@ -25,6 +25,6 @@ def register(edits: Edits) -> None:
         raise Skip("this torchvision could not load its image codecs")
     # Told the truth, this module would ignore the device, and return the image on the CPU without a word.
     edits.set_item(callers.IS_APPLICATION, "torchvision.io.image", True)
-    library = dispatcher.library_until_undone(edits, "image")
-    library.impl(torch.ops.image.decode_jpegs_cuda.default, _decode, "CPU")  # The encoded files are CPU tensors.
-    library.impl(torch.ops.image.encode_jpegs_cuda.default, _encode, "PrivateUse1")
+    # The encoded files are CPU tensors.
+    registry.add_kernel(edits, torch.ops.image.decode_jpegs_cuda.default, "CPU", _decode, replaces=True)
+    registry.add_kernel(edits, torch.ops.image.encode_jpegs_cuda.default, registry.NPU, _encode)

@@ -12,7 +12,7 @@ import torch
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import dispatcher, registry
 from npu_compat.torch_internals.torch_private import tree_map_only
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -41,12 +41,10 @@ def _on_the_cpu(operator: Any, *args: Any) -> Any:
 def register(edits: Edits) -> None:
     if not dispatcher.operators_with_a_kernel("torchvision", "CPU"):
         raise Skip("this torchvision could not load its compiled operators")
-    library = dispatcher.library_until_undone(edits, "torchvision")
     for model, key, kernel in (
-        ("CPU", "PrivateUse1", _on_the_cpu),
-        ("AutocastCUDA", "AutocastPrivateUse1", _under_autocast),
+        ("CPU", registry.NPU, _on_the_cpu),
+        ("AutocastCUDA", registry.AUTOCAST, _under_autocast),
     ):
-        served = dispatcher.operators_with_a_kernel("torchvision", key)  # A plugin's kernels for the NPU are kept.
         for operator in dispatcher.operators_with_a_kernel("torchvision", model):
-            if operator not in served:
-                library.impl(operator, functools.partial(kernel, operator), key)
+            if not registry.has_kernel(operator, key):  # A plugin's kernels for the NPU are kept.
+                registry.add_kernel(edits, operator, key, functools.partial(kernel, operator))

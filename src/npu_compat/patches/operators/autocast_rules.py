@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch._library.utils import lookup_op
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals import registry, torch_private
 from npu_compat.torch_internals.cards import on_card
 
 _C: Any = torch._C
@@ -48,15 +47,16 @@ def operators_without_a_rule() -> list[str]:
 
 
 def apply(edits: Edits) -> None:
-    library = dispatcher.library_until_undone(edits, "aten")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that a kernel is being replaced.
-        for name in operators_without_a_rule():
-            operator = lookup_op(name)
-            library.impl(operator, functools.partial(_autocast, operator, policy_of(name)), "AutocastPrivateUse1")
-    if hasattr(torch.library, "register_autocast"):  # torch 2.7 added it.
+    edits.defer(functools.partial(_add_rules, edits))
+    if hasattr(torch.library, "register_autocast"):  # Compat: torch < 2.7. It lacks this function.
         for owner in (torch.library, torch.library.CustomOpDef):
             edits.wrap(owner, "register_autocast", functools.partial(_for_the_npu_too, edits))
+
+
+def _add_rules(edits: Edits) -> None:
+    for name in operators_without_a_rule():
+        operator = lookup_op(name)
+        registry.add_kernel(edits, operator, registry.AUTOCAST, functools.partial(_autocast, operator, policy_of(name)))
 
 
 def _for_the_npu_too(edits: Edits, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,10 +65,9 @@ def _for_the_npu_too(edits: Edits, original: Callable[..., Any]) -> Callable[...
     def register_autocast(op: Any, device_type: str, cast_inputs: torch.dtype, **kwargs: Any) -> Any:
         result = original(op, device_type, cast_inputs, **kwargs)
         operator = lookup_op(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
-        has_rule = _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "AutocastPrivateUse1")
-        if device_type == "cuda" and not has_rule:
+        if device_type == "cuda" and not registry.has_kernel(operator, registry.AUTOCAST):
             kernel = functools.partial(_autocast, operator, lambda dtypes: cast_inputs)
-            dispatcher.library_until_undone(edits, operator.namespace).impl(operator, kernel, "AutocastPrivateUse1")
+            registry.add_kernel(edits, operator, registry.AUTOCAST, kernel)
         return result
 
     return register_autocast

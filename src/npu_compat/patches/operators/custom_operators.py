@@ -10,6 +10,7 @@ import torch
 from npu_compat.core.callers import IS_APPLICATION
 from npu_compat.core.edits import Edits
 from npu_compat.patches.devices.translation import to_npu
+from npu_compat.torch_internals import registry
 
 _NPU_KEYS = {f"{layer}CUDA": f"{layer}PrivateUse1" for layer in ("", "Autograd", "Autocast")}
 
@@ -36,8 +37,6 @@ def _impl(original: Any) -> Callable[..., Any]:
         if key is None or self.ns == "aten" or not IS_APPLICATION[getattr(fn, "__module__", None)]:
             return
         name = (op_name if isinstance(op_name, str) else op_name.name()).rpartition("::")[2]
-        if f"{self.ns}::{name}" not in torch._C._dispatch_get_registrations_for_dispatch_key(key):
-            # This bypasses Library's bookkeeping, which would refuse a real NPU kernel that is registered later.
-            self.m.impl(name, key, fn, options.get("with_keyset", False))
+        registry.add_to_library(self, name, key, fn, options.get("with_keyset", False))
 
     return impl

@@ -7,6 +7,7 @@ wrappers of ``.to`` and the factories report that moment.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
@@ -18,7 +19,7 @@ import torch
 from npu_compat.ascend import rules
 from npu_compat.core.edits import Edits
 from npu_compat.patches.operators import copies, detours
-from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals import dispatcher, registry, torch_private
 
 UNSEEN: set[object] = set()
 """The rare dtypes that have not reached a card yet. It is empty while the patch is off."""
@@ -48,6 +49,10 @@ _FLOAT8_OPERATORS = detours.MOVERS | {"zero", "zeros", "ones", "full", "clone"}
 _WITHOUT_COMPLEX_GRADIENTS = ("matmul", "fft_fftshift", "fft_ifftshift")
 # Allocations and views reach no kernel of CANN.
 _WITHOUT_A_LAUNCH = ("empty", "resize", "set_", "is_", "record_stream", "_pin_memory", "to.", "_to_copy")
+# torch_npu has autograd kernels for these, but they and their gradients only call other operators.
+_PASS_THE_DISPATCHER = ("matmul", "gather")
+# torch has nothing that runs on a card to put in place of torch_npu's autograd kernels for these.
+_WITHOUT_A_FORMULA = ("matmul_backward", "lstm", "gru")
 
 _edits: Edits | None = None  # While the patch is on.
 _guarded: set[str] = set()
@@ -83,7 +88,17 @@ def _is_guarded_from_the_start(name: str) -> bool:
         return False
     operator = dispatcher.find(name)
     is_frequent = operator is None or torch.Tag.pointwise in operator.tags or detours.family_of(name) in _FREQUENT
-    return not is_frequent and not dispatcher.is_guarded_above_autograd(operator)
+    return not is_frequent and not _is_guarded_above_autograd(operator)
+
+
+def _is_guarded_above_autograd(operator: Any) -> bool:
+    """Whether torch_npu calls CANN from its own autograd kernel of this operator, or from that kernel's gradient."""
+    name = operator.name().partition("::")[2]
+    if name in _PASS_THE_DISPATCHER or operator.namespace != "aten":
+        return False
+    if name.startswith(_WITHOUT_A_FORMULA):
+        return registry.CAN_CALL_A_REPLACED_KERNEL
+    return registry.has_kernel(operator, registry.AUTOGRAD) or name == "to.dtype"
 
 
 def notice(tensor: Any) -> Any:
@@ -133,7 +148,7 @@ def _use_torchs_complex_gradients() -> None:
     assert _edits is not None
     for operator in map(dispatcher.find, _WITHOUT_COMPLEX_GRADIENTS):
         formula = dispatcher.generic_form(operator)
-        dispatcher.intercept(_edits, operator, lambda first, *rest: first.is_complex(), formula, above_autograd=True)
+        registry.intercept(_edits, operator, lambda first, *rest: first.is_complex(), formula, above_autograd=True)
 
 
 def expect_rank(rank: int) -> bool:
@@ -143,7 +158,7 @@ def expect_rank(rank: int) -> bool:
         if _edits is None or rank <= _highest_rank:
             return False
         if _highest_rank == PLAIN_RANK:  # From here on, indexing with None can cross a limit.
-            dispatcher.wrap_kernel(_edits, torch.ops.aten.unsqueeze.default, _noticing_the_result)
+            registry.wrap_kernel(_edits, torch.ops.aten.unsqueeze.default, _noticing_the_result)
         _guard(name for name in (*rules.CASTS, *_kernels()) if rules.of(name).most_dimensions < rank)
         _highest_rank = rank
         return True
@@ -168,7 +183,9 @@ def _guard(names: Iterable[str]) -> None:
             own = rules.of(name)
             plain = frozenset({*_EVERYDAY, *_SMALL_INTEGERS}) - own.refused - detours.misshapen(own)
             handler = functools.partial(_check, operator, own, plain)
-            dispatcher.wrap_kernel(_edits, operator, handler, dispatcher.is_guarded_above_autograd(operator))
+            # The card's rules say nothing about a kernel that another package has put in place of CANN's.
+            with contextlib.suppress(registry.OccupiedError):
+                registry.wrap_kernel(_edits, operator, handler, _is_guarded_above_autograd(operator))
 
 
 def _check(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import registry
 
 _aten = torch.ops.aten
 
@@ -20,8 +20,8 @@ def apply(edits: Edits) -> None:
         _aten.nanmean.out: _nanmean_into,
     }
     for operator, kernel in kernels.items():
-        if not dispatcher.has_kernel(operator, "PrivateUse1"):
-            dispatcher.replace(edits, operator, kernel, dispatcher.has_kernel(operator, "CompositeImplicitAutograd"))
+        if not registry.has_kernel(operator, registry.NPU):
+            registry.replace(edits, operator, kernel)
 
 
 def _conjugate_in_place(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
-from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals import dispatcher, registry, torch_private
 
 _NAMES = ("mm", "bmm", "addmm", "baddbmm")
 
@@ -22,13 +22,11 @@ def apply(edits: Edits) -> None:
             torch_private.wrap_builtin(edits, torch, name, _taking_the_keyword)
         return
     operators = [dispatcher.find(f"{name}.{form}") for name in _NAMES for form in ("dtype", "dtype_out")]
-    lacking = [operator for operator in operators if not dispatcher.has_kernel(operator, "PrivateUse1")]
+    lacking = [operator for operator in operators if not registry.has_kernel(operator, registry.NPU)]
     if not lacking:
         raise Skip("this torch_npu has kernels for out_dtype")
     for operator in lacking:
-        dispatcher.replace(
-            edits, operator, functools.partial(_kernel, getattr(torch, operator.overloadpacket.__name__))
-        )
+        registry.replace(edits, operator, functools.partial(_kernel, getattr(torch, operator.overloadpacket.__name__)))
 
 
 def _taking_the_keyword(original: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -14,7 +14,7 @@ from npu_compat.ascend import rules
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.operators.calls import finish
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import registry
 from npu_compat.torch_internals.observers import OperatorCall
 
 _Kernel = Callable[..., Any]
@@ -24,17 +24,17 @@ _state = threading.local()
 
 def apply(edits: Edits) -> None:
     for plain in (_aten.max_pool1d.default, _aten.max_pool2d.default):
-        dispatcher.wrap_kernel(edits, plain, _dropping_the_indices, above_autograd=True)
+        registry.wrap_kernel(edits, plain, _dropping_the_indices, above_autograd=True)
     for packet, forward, dimensions in (
         (_aten.max_pool2d_with_indices, _pool_2d, 2),
         (_aten.max_pool3d_with_indices, _pool_3d, 3),
         (_aten.adaptive_max_pool3d, _pool_3d, 3),
     ):
         if rules.of(packet.__name__).gives:
-            dispatcher.wrap_kernel(edits, packet.default, forward)
-            dispatcher.wrap_kernel(edits, packet.out, functools.partial(_into_outs, packet))
+            registry.wrap_kernel(edits, packet.default, forward)
+            registry.wrap_kernel(edits, packet.out, functools.partial(_into_outs, packet))
             backward = getattr(_aten, f"{packet.__name__}_backward").default
-            dispatcher.wrap_kernel(edits, backward, functools.partial(_backward, dimensions))
+            registry.wrap_kernel(edits, backward, functools.partial(_backward, dimensions))
 
 
 def _dropping_the_indices(proceed: _Kernel, /, *args: Any) -> Any:

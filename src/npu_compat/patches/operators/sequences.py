@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import dispatcher, registry
 
 _Kernel = Callable[..., Any]
 _aten = torch.ops.aten
@@ -20,9 +20,9 @@ _aten = torch.ops.aten
 def apply(edits: Edits) -> None:
     for operator in (_aten._pack_padded_sequence.default, _aten._pad_packed_sequence.default):
         is_composite = dispatcher.has_kernel(operator, "CompositeImplicitAutograd")
-        dispatcher.replace(edits, operator, dispatcher.generic_form(operator), above_autograd=is_composite)
-    dispatcher.replace(edits, _aten.lstm.data, _lstm, above_autograd=True)
-    dispatcher.replace(edits, _aten.gru.data, _gru, above_autograd=True)
+        registry.replace(edits, operator, dispatcher.generic_form(operator), above_autograd=is_composite)
+    registry.replace(edits, _aten.lstm.data, _lstm, above_autograd=True)
+    registry.replace(edits, _aten.gru.data, _gru, above_autograd=True)
 
 
 def _lstm(data: Tensor, batch_sizes: Tensor, state: Sequence[Tensor], *rest: Any) -> Any:
