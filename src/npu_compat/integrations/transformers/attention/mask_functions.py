@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from npu_compat.attention import host_copies
-from npu_compat.integrations.transformers.attention import mask_rules, one_graph
+from npu_compat.integrations.transformers.attention import mask_rules, model_call
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
-from npu_compat.integrations.transformers.attention.mask_request import MaskRequest
+from npu_compat.integrations.transformers.attention.mask_request import MaskRequest, dense_mask
 
 
 def fused_mask(**arguments: Any) -> torch.Tensor | None:
-    return one_graph.dense_mask(arguments) if one_graph.CALLS else _lazy_mask(arguments)
+    return dense_mask(arguments) if model_call.TRACED else _lazy_mask(arguments)
 
 
 @torch.compiler.disable
@@ -34,7 +34,7 @@ def flash_mask(**arguments: Any) -> torch.Tensor | None:
     if padding is not None and key_offset and padding.shape[-1] == arguments["kv_length"]:
         # With a static cache, generate hands the model our last answer, which is cut to the window already.
         arguments["attention_mask"] = torch.nn.functional.pad(padding, (key_offset, 0))
-    return one_graph.dense_mask(arguments) if one_graph.CALLS else _padding_mask(arguments)
+    return dense_mask(arguments) if model_call.TRACED else _padding_mask(arguments)
 
 
 @torch.compiler.disable

@@ -15,11 +15,17 @@ from npu_compat.attention.host_copies import HostCopy
 from npu_compat.attention.key_ranges import Array
 from npu_compat.attention.pattern import FULL, Band
 from npu_compat.attention.prepared import PreparedMask
-from npu_compat.integrations.transformers.attention import mask_rules, model_call, one_graph
+from npu_compat.integrations.transformers.attention import mask_rules, model_call
 from npu_compat.integrations.transformers.attention.packing import Packing, samples
 
 # A model builds all its masks before the first layer, so one device-to-host copy can serve them all.
 _unread: weakref.WeakValueDictionary[int, MaskRequest] = weakref.WeakValueDictionary()
+
+
+def dense_mask(arguments: dict[str, Any]) -> torch.Tensor:
+    from transformers.masking_utils import sdpa_mask
+
+    return sdpa_mask(**{**arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
 
 
 class MaskRequest:
@@ -129,4 +135,4 @@ class MaskRequest:
 
     def _built(self) -> Callable[[], torch.Tensor]:
         """Builds the mask with transformers' own code. It does not hold the request, which holds it."""
-        return functools.partial(one_graph.dense_mask, self._arguments)
+        return functools.partial(dense_mask, self._arguments)

@@ -22,7 +22,7 @@ from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.integrations.transformers.attention import FLASH, FUSED, one_graph
+from npu_compat.integrations.transformers.attention import FLASH, FUSED
 from npu_compat.integrations.transformers.attention.packing import Packing, samples
 from npu_compat.torch_internals import torch_private
 
@@ -40,6 +40,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+# The model calls that dynamo is tracing. The list is empty again when the graph ends, so no thread ever sees an entry.
+TRACED: list[ModelCall] = []
 # By the id of a layer, the shape of its last call, if only the model's call told it of the samples.
 _told: dict[int, Shape] = {}
 # By model, what other than attention reaches along a row.
@@ -137,8 +139,11 @@ def install(edits: Edits, model_class: Any) -> None:
         if name not in (FUSED, FLASH) and RUNS_ITS_OWN not in self.__dict__:
             return run(*args, **kwargs)
         if name in (FUSED, FLASH) and tracing.is_tracing_one_graph():
-            outer = one_graph.CALLS[-1] if one_graph.CALLS else None
-            return one_graph.within(ModelCall(self, args, kwargs, outer), run, *args, **kwargs)
+            TRACED.append(ModelCall(self, args, kwargs, TRACED[-1] if TRACED else None))
+            try:
+                return run(*args, **kwargs)
+            finally:
+                TRACED.pop()
         call = ModelCall(self, args, kwargs, current())
         output = within(call, run, *args, **kwargs)
         _announce_what_became_of_the_samples(call)

@@ -5,7 +5,6 @@ Nothing can be read from the card there. So the mask is built on the card, and s
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,33 +12,17 @@ from torch import Tensor
 
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.core import routes
-from npu_compat.integrations.transformers.attention import keywords
+from npu_compat.integrations.transformers.attention import keywords, model_call
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 from npu_compat.integrations.transformers.attention.packing import Packing
 from npu_compat.torch_internals import compiler
 
 _BEYOND_SDPA = ("softcap", "s_aux", "sinks", "position_bias", "head_mask")
-# The model calls that dynamo is tracing. The list is empty again when the graph ends, so no thread ever sees an entry.
-CALLS: list[Any] = []
-
-
-def within(call: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    CALLS.append(call)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        CALLS.pop()
-
-
-def dense_mask(arguments: dict[str, Any]) -> Tensor:
-    from transformers.masking_utils import sdpa_mask
-
-    return sdpa_mask(**{**arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
 
 
 def can_attend(mask: Tensor | None, arguments: dict[str, Any]) -> bool:
     """Any other call breaks the graph, and takes the usual route."""
-    if not CALLS or isinstance(mask, LazyMask) or any(arguments.get(name) is not None for name in _BEYOND_SDPA):
+    if not model_call.TRACED or isinstance(mask, LazyMask) or any(arguments.get(name) is not None for name in _BEYOND_SDPA):
         return False
     is_plain = not (arguments.get("is_causal") or arguments.get("sliding_window"))
     return keywords.are_known(arguments) and (is_plain if mask is None else mask.ndim == 4 and mask.dtype == torch.bool)
@@ -59,7 +42,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, arguments: dict
 
 def _same_sample(shape: Shape, arguments: dict[str, Any]) -> Tensor | None:
     """[batch, 1, queries, keys] booleans, by the rules of `packing`."""
-    call = CALLS[-1]
+    call = model_call.TRACED[-1]
     packing, padding = Packing.of(shape, arguments), call.arguments.get("attention_mask")
     if _is_empty(packing) and call.is_over_the_input(shape):
         packing = Packing.of(shape, call.arguments)

@@ -11,7 +11,7 @@ from typing import Any
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
-from npu_compat.integrations.transformers.attention import FLASH, FUSED, checkpointing, model_call, one_graph, selection
+from npu_compat.integrations.transformers.attention import FLASH, FUSED, checkpointing, model_call, selection
 from npu_compat.integrations.transformers.attention.flash_helpers import LAYER_KEYWORD
 from npu_compat.integrations.transformers.attention.forward import fused_attention_forward
 from npu_compat.integrations.transformers.attention.mask_functions import flash_mask, fused_mask
@@ -44,7 +44,7 @@ def _with_whole_masks(flash_attention_forward: Callable[..., Any]) -> Callable[.
     def forward(
         module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if getattr(attention_mask, "ndim", 2) > 2 or one_graph.CALLS:
+        if getattr(attention_mask, "ndim", 2) > 2 or model_call.TRACED:
             return fused_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
         kwargs[LAYER_KEYWORD] = module
         return flash_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
