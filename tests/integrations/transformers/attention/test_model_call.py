@@ -1,12 +1,16 @@
 """Packed samples in models that keep `position_ids` from their attention."""
 
+import sys
+
 import pytest
 import torch
 import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from npu_compat.core import routes
+from npu_compat.core.edits import Edits
 from npu_compat.emulator import counters
+from npu_compat.integrations.transformers.attention import model_call
 from support import close
 from tiny_transformers import TEXT, both_names, causal_twins, positions, same_outputs_and_gradients, text, twins
 
@@ -112,10 +116,53 @@ def test_a_mask_of_the_callers_own_is_not_cut_by_positions():
     close(together(fused, [7, 9], attention_mask=mask.to("cuda")), expected, 2e-4)
 
 
-def test_a_recurrent_model_says_that_it_mixes_samples():
-    config = transformers.MambaConfig(vocab_size=64, hidden_size=16, state_size=4, num_hidden_layers=1)
-    _, fused = twins(transformers.MambaForCausalLM, config, "npu_fused")
-    together(fused, [16])
-    assert not wrong()
-    with pytest.warns(routes.FallbackWarning, match="packed samples may affect each other in mamba"):
-        together(fused, [7, 9])
+def test_positions_may_be_positional():
+    eager, fused = causal_twins("Llama", "npu_fused")
+    close(fused.model(text().cuda(), None, positions([7, 9]).cuda())[0], apart(eager.model, [7, 9]), 2e-4)
+
+
+class Recurrence(torch.nn.Module):
+    """Stands in a Llama's MLP, and records the boundaries that it is given."""
+
+    def __init__(self, seen):
+        super().__init__()
+        self.seen, self.conv = seen, torch.nn.Conv1d(1, 1, 2)
+
+    def forward(self, states):
+        self.seen.append(model_call.boundaries(self, *states.shape[:2]))
+        return states.sin()
+
+
+@pytest.fixture
+def recurrent():
+    def make(name):
+        model, seen = causal_twins("Llama", name, num_hidden_layers=4)[1], []
+        for layer in model.model.layers:
+            layer.mlp = Recurrence(seen)
+        return model, seen
+
+    edits = Edits()
+    model_call.serve_recurrent_layers(edits, sys.modules[transformers.LlamaModel.__module__])
+    yield make
+    edits.undo()
+
+
+@pytest.mark.parametrize("name", ["npu_fused", "flash_attention_2", "sdpa"])
+def test_recurrent_layers_are_told_of_the_samples(recurrent, name):
+    model, seen = recurrent(name)
+    model.train().gradient_checkpointing_enable({"use_reentrant": True})
+    counters().reset()
+    logits = model(text(2).cuda(), position_ids=positions([7, 9], [16]).cuda(), use_cache=False).logits
+    logits.sum().backward()
+    assert counters().calls["host_sync"] <= 4
+    assert seen == [(0, 7, 16, 32)] * 8 and not wrong()
+    together(model, [16], use_cache=False)
+    assert seen[-1] is None
+    model(text().cuda(), seq_idx=torch.tensor([[0] * 3 + [1] * 13]).cuda(), use_cache=False)
+    assert seen[-1] == (0, 3, 16)
+
+
+def test_recurrent_layers_follow_sdpa_where_it_ignores_positions(recurrent):
+    model, seen = recurrent("sdpa")
+    together(model, [7, 9], use_cache=True)
+    assert seen == [None] * 4

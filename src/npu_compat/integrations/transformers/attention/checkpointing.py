@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from npu_compat.core.edits import Edits
-from npu_compat.integrations.transformers.attention import FLASH, FUSED, model_call
+from npu_compat.integrations.transformers.attention import model_call
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 
 _KEYWORD = "gradient_checkpointing_func"
@@ -26,7 +26,7 @@ def install(edits: Edits, model_class: type) -> None:
 def _wrapping_the_function(original: Callable[..., None]) -> Callable[..., None]:
     def set_checkpointing(self: Any, *args: Any, **kwargs: Any) -> None:
         given = kwargs.get(_KEYWORD)
-        if isinstance(given, functools.partial) and self.config._attn_implementation in (FUSED, FLASH):
+        if isinstance(given, functools.partial) and model_call.is_recorded(self):
             # The wrapper is a partial too, since trainers look for use_reentrant in its keywords.
             kwargs[_KEYWORD] = functools.partial(_around_masks, given.func, *given.args, **given.keywords)
         original(self, *args, **kwargs)

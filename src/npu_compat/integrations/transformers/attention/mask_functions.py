@@ -21,7 +21,7 @@ def fused_mask(**arguments: Any) -> torch.Tensor | None:
 def _lazy_mask(arguments: dict[str, Any]) -> torch.Tensor | None:
     request = MaskRequest(arguments)
     hides_nothing = request.padding is None and request.rules() == {mask_rules.everything}
-    may_be_packed = request.call is not None and request.call.arguments.keys() - {"attention_mask"}
+    may_be_packed = request.call is not None and request.call.arguments.keys() - {"attention_mask", "seq_idx"}
     return (
         None
         if hides_nothing and not may_be_packed and arguments.get("allow_is_bidirectional_skip")

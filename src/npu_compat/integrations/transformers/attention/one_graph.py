@@ -22,7 +22,11 @@ _BEYOND_SDPA = ("softcap", "s_aux", "sinks", "position_bias", "head_mask")
 
 def can_attend(mask: Tensor | None, arguments: dict[str, Any]) -> bool:
     """Any other call breaks the graph, and takes the usual route."""
-    if not model_call.TRACED or isinstance(mask, LazyMask) or any(arguments.get(name) is not None for name in _BEYOND_SDPA):
+    if (
+        not model_call.TRACED
+        or isinstance(mask, LazyMask)
+        or any(arguments.get(name) is not None for name in _BEYOND_SDPA)
+    ):
         return False
     is_plain = not (arguments.get("is_causal") or arguments.get("sliding_window"))
     return keywords.are_known(arguments) and (is_plain if mask is None else mask.ndim == 4 and mask.dtype == torch.bool)

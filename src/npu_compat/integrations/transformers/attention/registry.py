@@ -11,7 +11,7 @@ from typing import Any
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
-from npu_compat.integrations.transformers.attention import FLASH, FUSED, checkpointing, model_call, selection
+from npu_compat.integrations.transformers.attention import FLASH, FUSED, call_hook, checkpointing, model_call, selection
 from npu_compat.integrations.transformers.attention.flash_helpers import LAYER_KEYWORD
 from npu_compat.integrations.transformers.attention.forward import fused_attention_forward
 from npu_compat.integrations.transformers.attention.mask_functions import flash_mask, fused_mask
@@ -33,7 +33,7 @@ def register(edits: Edits) -> None:
     edits.set_item(functions, FUSED, fused_attention_forward)
     edits.set_item(functions, FLASH, _with_whole_masks(functions[FLASH]))
     selection.install(edits, modeling.PreTrainedModel)
-    model_call.install(edits, modeling.PreTrainedModel)
+    call_hook.install(edits, modeling.PreTrainedModel)
     checkpointing.install(edits, modeling.PreTrainedModel)
 
 

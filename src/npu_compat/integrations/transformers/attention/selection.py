@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.versions import release_of
 from npu_compat.integrations.transformers.attention import FLASH, FUSED
-from npu_compat.integrations.transformers.attention.model_call import RUNS_ITS_OWN
+from npu_compat.integrations.transformers.attention.model_call import ASKED_FOR_FUSED
 
 # Other builds of flash-attn. A kernel from the hub may be followed by "@revision" or ":name".
 _OTHER_FLASH_NAMES = re.compile(
@@ -29,6 +30,8 @@ _MISINFORMS_FLASH = {
     "t5gemma": None,  # The encoder's window is one token short.
     "moshi": None,  # A static cache is cut to a window that the layers do not have.
 }
+# The configs in which "npu_fused" was replaced, by id and new name. Inner models that share one see only that name.
+_renamed_configs: weakref.WeakValueDictionary[tuple[int, str | None], Any] = weakref.WeakValueDictionary()
 
 
 def install(edits: Edits, model_class: type) -> None:
@@ -45,19 +48,27 @@ def _choosing(check: Callable[..., str]) -> Callable[..., str]:
         given.apply_defaults()
         self, name, is_init_check, *rest = given.args
         _rename(self.config, _is_another_flash, FLASH)
-        vars(self).pop(RUNS_ITS_OWN, None)
-        name = _chosen(self, FLASH if _is_another_flash(name) else name)
-        if name is None and RUNS_ITS_OWN in vars(self):
-            name, model = check(self, None, is_init_check, *rest, **given.kwargs), type(self).__name__
-            routes.fallback(
-                "unfused", f"{model} attention", f'{model} has attention code of its own, and runs "{name}".'
-            )
-            vars(self)[RUNS_ITS_OWN] = True
-            return name
-        # The later check only asks for a CUDA device, and transformers 4 raises for want of one.
-        return check(self, name, is_init_check or name == FLASH, *rest, **given.kwargs)
+        wanted = FLASH if _is_another_flash(name) else name
+        name = _chosen(self, wanted)
+        # A check after __init__ only asks for a CUDA device, and transformers 4 raises for want of one.
+        checked = check(self, name, is_init_check or name == FLASH, *rest, **given.kwargs)
+        if wanted == FUSED and name is None:
+            title = type(self).__name__
+            why = f'{title} has attention code of its own, and runs "{checked}".'
+            routes.fallback("unfused", f"{title} attention", why)
+        is_inner = is_init_check and _renamed_configs.get((id(self.config), wanted)) is self.config
+        _mark(self, checked, (wanted == FUSED or is_inner) and checked != FUSED)
+        return checked
 
     return choose
+
+
+def _mark(model: Any, name: str, asked_for_fused: bool) -> None:
+    vars(model).pop(ASKED_FOR_FUSED, None)
+    _renamed_configs.pop((id(model.config), name), None)
+    if asked_for_fused:
+        vars(model)[ASKED_FOR_FUSED] = True
+        _renamed_configs[id(model.config), name] = model.config
 
 
 def _is_another_flash(name: object) -> bool:
@@ -65,7 +76,7 @@ def _is_another_flash(name: object) -> bool:
 
 
 def _chosen(model: Any, name: str | None) -> str | None:
-    """None, with the model marked, if it cannot reach the engine."""
+    """The name under which the model runs. None stands for its default, if it cannot reach the engine."""
     title, lost = type(model).__name__, _lost_by_its_flash_class(model)
     if name in (FUSED, FLASH) and _rounds_to_bfloat16(model):
         why = f"{title} computes its fused attention in bfloat16, although the model is float32, as it does on CUDA."
@@ -73,10 +84,7 @@ def _chosen(model: Any, name: str | None) -> str | None:
     if name == FUSED and _packs_only_under_flash(model):
         return FLASH
     if name == FUSED and not _uses_the_registry(model):
-        if _takes_flash(model) and not lost:
-            return FLASH
-        vars(model)[RUNS_ITS_OWN] = True
-        return None
+        return FLASH if _takes_flash(model) and not lost else None
     if name == FLASH and lost:
         why = f'under "{FLASH}", {model.config.model_type} loses {lost}, as it does on CUDA. "{FUSED}" keeps it.'
         routes.fallback("wrong", f"{model.config.model_type} attention", why)

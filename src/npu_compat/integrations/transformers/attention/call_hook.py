@@ -1,0 +1,91 @@
+"""Hooks `PreTrainedModel.__call__`, to record each call and then to check what became of its packed samples."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_compat.attention import tracing
+from npu_compat.core import routes
+from npu_compat.core.edits import Edits
+from npu_compat.integrations.transformers.attention import FLASH, FUSED, mixing, model_call
+from npu_compat.integrations.transformers.attention.model_call import TRACED, ModelCall
+from npu_compat.torch_internals import compiler
+
+
+def install(edits: Edits, model_class: Any) -> None:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run = super(model_class, self).__call__
+        if not model_call.is_recorded(self):
+            return run(*args, **kwargs)
+        given = {name: args[place] for place, name in enumerate(_positional_names(type(self))[: len(args)])}
+        given = {**given, **kwargs, "first": args[0] if args else None}
+        if tracing.is_tracing_one_graph():
+            return _in_one_graph(ModelCall(self, given, TRACED[-1] if TRACED else None), run, args, kwargs)
+        call = ModelCall(self, given, model_call.current())
+        output = model_call.within(call, run, *args, **kwargs)
+        mixing.check(call)
+        _announce_an_unmasked_static_cache(self, given.get("past_key_values"))
+        return output
+
+    edits.set(model_class, "__call__", __call__)
+    masking = sys.modules.get("transformers.masking_utils")
+    if hasattr(masking, "find_packed_sequence_indices"):
+        edits.wrap(masking, "_preprocess_mask_arguments", _noting_the_samples)
+
+
+@compiler.cached_constant
+def _positional_names(model_class: Any) -> tuple[str, ...]:
+    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+
+
+def _in_one_graph(call: ModelCall, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    zero = mixing.check_in_graph(call)
+    if zero is not None:  # The compiler would drop a check whose result nothing uses.
+        args = (*(tokens if tokens is None else tokens + zero for tokens in args[:1]), *args[1:])
+        for name in ("input_ids", "inputs_embeds"):
+            if kwargs.get(name) is not None:
+                kwargs[name] = kwargs[name] + zero
+    TRACED.append(call)
+    try:
+        return run(*args, **kwargs)
+    finally:
+        TRACED.pop()
+
+
+def _noting_the_samples(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Tells the call when transformers' own mask for sdpa or eager attention keeps packed samples apart."""
+
+    def preprocess(config: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(config, *args, **kwargs)
+        if found[2] is None or config._attn_implementation in (FUSED, FLASH) or TRACED:
+            return found
+        # Asking for the call breaks the graph, so a compiled model is asked only where the answer is needed.
+        if model_call.asks_for_boundaries(config) or not torch.compiler.is_compiling():
+            _note_sample_ids(config, found[2])
+        return found
+
+    return preprocess
+
+
+@tracing.never_traced
+def _note_sample_ids(config: object, sample_ids: torch.Tensor) -> None:
+    call = model_call.current()
+    if call is not None and call.model.config is config:
+        call.mask_sample_ids = sample_ids
+        call.note_packed_attention()
+
+
+@tracing.never_traced
+def _announce_an_unmasked_static_cache(model: Any, cache: object) -> None:
+    """Under flash-attn, a model that builds its own mask passes none, so the unused part of the cache is attended."""
+    is_static = getattr(cache, "is_compileable", False)
+    if is_static and model.config._attn_implementation == FLASH and hasattr(model, "_update_causal_mask"):
+        name = model.config.model_type
+        why = f'under "{FLASH}", {name} attends to the unused part of a static cache, as on CUDA. Use "{FUSED}".'
+        routes.fallback("wrong", f"{name} static cache", why)
