@@ -113,3 +113,8 @@ def test_an_operator_with_a_kernel_for_another_device_only_is_explained():
         "torch.ops.ops.double(torch.ones(1, device='cuda'))"
     )
     assert "'CPU' backend" in printed and "npu_compat: cause: ops::double has no kernel for the NPU" in printed
+
+
+def test_a_job_that_dies_in_its_own_extension_is_told_which_package_to_name():
+    source = "exec('def attend(x): return _C.attend(x)\\nattend(1)', {'__name__': 'detector.layers.ops'})"
+    assert "NPU_COMPAT_NATIVE=detector," in stderr_of(source)

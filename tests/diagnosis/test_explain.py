@@ -79,6 +79,14 @@ MESSAGES = {
     "old-system-library": "ImportError: /lib64/libstdc++.so.6: version `GLIBCXX_3.4.29' not found",
     "no-kernel-for-backend": "Could not run 'aten::add' with arguments from the 'SparsePrivateUse1' backend.",
     "cuda-compiler": "OSError: CUDA_HOME environment variable is not set.",
+    "triton-missing": "ModuleNotFoundError: No module named 'triton'",
+    "kernel-fault": "RuntimeError: ACL stream synchronize failed, error code:507015",
+    "missing-extension": "ImportError: cannot import name '_C' from 'detectron2' (/opt/detectron2/__init__.py)",
+    "not-supplied": "ImportError: flash_attn.models is not supplied by npu_compat's stand-in for flash-attn 2.8.3.",
+    "stand-in-refused": 'File "/a/npu_compat/standins/decord/x.py", line 3\n    raise\nValueError: k and v go together',
+    "not-emulated": "error code is 207000\nEmulated CANN: aclrtFoo is not emulated",
+    "fused-operator-refused": "RuntimeError: npu_rms_norm: no kernel for torch.int32 with torch.int32",
+    "emulator-refused": "Emulated CANN: the copy is longer than its destination",
     "nvidia-triton": "RuntimeError: 0 active drivers ([]). There should only be one.",
     "triton-compiler": "triton.compiler.errors.MLIRCompilationError:",
     "card-in-other-container": "dcmi model initialized failed, because the device is used. ret is -8020",
@@ -162,6 +170,12 @@ def test_a_real_error_text_gets_its_cause_first(entry):
     [
         (MESSAGES["container-mount"], "container-mount", "mount /usr/local/bin/npu-smi into"),
         ("failed to mount src: /etc/hccn.conf.failed to mount dev.", "container-mount", "mount /etc/hccn.conf into"),
+        ("error code is 507049\nthere is a fftsplus sdma error, context id is 3", "transfer-fault", "SDMA"),
+        ("RuntimeError: ACL stream synchronize failed, error code:507049", "task-failed", "does not say"),
+        ("rtMemcpy execute failed, reason=[driver error:internal error]", "driver", "internal error"),
+        ("NPU function error: aclrtMemcpy, error code is 507899", "driver", "internal error"),
+        ("RuntimeError: Cannot run aclop operators during NPU graph capture.", "refused-in-capture", "capture"),
+        ("RuntimeError: Expected a 'npu' device type for generator but found 'cpu'", "mixed-devices", "the CPU"),
         (MESSAGES["mmcv-kernel"], "mmcv-kernel", "for nms."),
         ("bash: /usr/local/bin/npu-smi: No such file or directory", "driver-unreachable", "container"),
         ("rtsHostRegister execution failed, the context is a null pointer", "no-context", "no device"),
@@ -183,11 +197,37 @@ def test_another_wording_of_an_error_is_known_too(text, name, words):
         "Invalid_Argument(EE1001): rtGetDevMsg execution failed, the context is a null pointer",
         "RuntimeError: nms_impl: implementation for device cuda:0 not found.",
         'a tensor on device "cuda:1" to a storage on different device "cuda:0".',
+        "NameError: name 'model' is not defined",
+        'File "/a/npu_compat/standins/decord/x.py", line 3\n  call()\nFile "/mine.py", line 2\nValueError: mine',
         "OSError: [Errno 28] No space left on device: 'out/model.safetensors'",
     ],
 )
 def test_a_look_alike_is_given_no_cause(text):
     assert "cause" not in [finding.error.kind for finding in find_in_text(text)]
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "error"),
+    [
+        ("/env/site-packages/detector/ops.py", "_C.attend(x)", "NameError: name '_C' is not defined"),
+        ("/home/me/Detector/detector/layers/ops.py", "_C.attend(x)", "NameError: name '_C' is not defined"),
+        ("/work/src/detector/ops.py", "roi_cuda.run(x)", "AttributeError: 'NoneType' object has no attribute 'run'"),
+        ("/train.py", "import detector._C", "ModuleNotFoundError: No module named 'detector._C'"),
+        ("/env/site-packages/detector/ops.py", "ops.nms(x)", "RuntimeError: Not compiled with GPU support"),
+    ],
+)
+@pytest.mark.parametrize("block_size", [7, 10_000])
+def test_a_missing_extension_is_given_its_package(file, source, error, block_size):
+    lines = [
+        '  File "/env/site-packages/torch/module.py", line 1',
+        "    x()",
+        f'  File "{file}", line 9',
+        source,
+        error,
+    ]
+    log = "".join(f"[rank1]: {line}\n" for line in lines).encode()
+    (finding,) = find_in_blocks(log[at : at + block_size] for at in range(0, len(log), block_size))
+    assert finding.error.name == "missing-extension" and "NPU_COMPAT_NATIVE=detector," in finding.remedy
 
 
 def test_each_known_error_has_a_text_and_names_only_errors_that_exist():

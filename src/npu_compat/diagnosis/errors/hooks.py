@@ -27,6 +27,18 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
             yield from _chain(member, seen)
 
 
+def _described(error: BaseException) -> str:
+    """The error as the end of a traceback, whose frame also names its module."""
+    import linecache
+
+    traceback, frame = error.__traceback__, ""
+    while traceback is not None:
+        code, module = traceback.tb_frame.f_code, traceback.tb_frame.f_globals.get("__name__")
+        source = linecache.getline(code.co_filename, traceback.tb_lineno or 0)
+        frame, traceback = f'File "{code.co_filename}", in module {module}\n{source}', traceback.tb_next
+    return f"{frame}{type(error).__name__}: {error}"
+
+
 def _explain(error: BaseException | None) -> None:
     # A failure to explain must not add a second traceback to the user's own.
     with contextlib.suppress(Exception):
@@ -34,7 +46,7 @@ def _explain(error: BaseException | None) -> None:
             return
         from npu_compat.diagnosis.errors.search import likely_causes
 
-        for finding in likely_causes("\n".join(map(str, _chain(error, set())))):
+        for finding in likely_causes("\n".join(map(_described, _chain(error, set())))):
             sys.stderr.write(f"npu_compat: cause: {finding.cause}\nnpu_compat: remedy: {finding.remedy}\n")
         sys.stderr.flush()
 

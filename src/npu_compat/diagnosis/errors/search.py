@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from npu_compat.diagnosis.errors import tracebacks
 from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
-from npu_compat.diagnosis.errors.known.entry import KnownError
+from npu_compat.diagnosis.errors.known.entry import ECHO, KnownError
 
 _REACH = 2000  # How much of a line is read on either side of a fragment.
 _NEAR = 30  # Findings this many lines apart, or fewer, are taken to be about one failure.
-_TOO_VAGUE = 4  # Under a traceback, such a finding would only repeat the error.
 _MOST_DETAILS = 5
 _MOST_RANKS = 4096
 _KIND_ORDER = ("cause", "symptom", "warning")
@@ -82,6 +82,9 @@ def _whole_lines(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
             yield piece, True
             rest = piece[-3 * _REACH :]
         else:
+            frame = piece.rfind(tracebacks.FRAME_START, max(end - _REACH, 0), end)
+            if frame >= 0:  # A traceback's last frame stays with the exception that follows it.
+                end = max(piece.rfind(b"\n", 0, frame), piece.rfind(b"\r", 0, frame)) + 1
             yield piece[:end], False
             rest = piece[end:]
     yield rest, False
@@ -127,6 +130,20 @@ def _line_around(piece: bytes, at: int) -> tuple[int, int]:
     start = max(piece.rfind(b"\n", floor, at) + 1, piece.rfind(b"\r", floor, at) + 1, floor)
     end = _LINE_END.search(piece, at, at + _REACH)
     return start, end.start() if end else at + _REACH
+
+
+def _traceback_ending(piece: bytes, start: int, end: int) -> tuple[int, int]:
+    """The span from a traceback's innermost frame to its exception, if this line is part of one, or else the line."""
+    frame = piece.rfind(tracebacks.FRAME_START, max(start - _REACH, 0), end)
+    ending = tracebacks.LAST_FRAME.match(piece, frame, end + _REACH) if frame >= 0 else None
+    return ending.span() if ending and ending.end() >= end else (start, end)
+
+
+def _details(error: KnownError, line: bytes) -> list[str]:
+    text = line.decode(errors="ignore")
+    if callable(error.detail):
+        return error.detail(text)
+    return re.findall(error.detail, text, re.ASCII) if error.detail else []
 
 
 def _excerpt(piece: bytes, start: int, at: int, end: int) -> str:
@@ -178,7 +195,8 @@ class _Search:
         line = piece[start:end]
         if _OUR_OWN_WORDS.search(line):
             return
-        if by_fragment and not _fits(error, line):
+        about = piece[slice(*_traceback_ending(piece, start, end))] if error.reads_traceback else line
+        if by_fragment and not _fits(error, about):
             return
         finding = self._found.get(error.name)
         if finding is None:
@@ -190,9 +208,8 @@ class _Search:
             finding.count += 1
         if len(finding.ranks) < _MOST_RANKS and (rank := _RANK.search(line)):
             finding.ranks[int(rank[rank.lastindex or 0])] = None
-        if error.detail:
-            for detail in re.findall(error.detail.encode(), line):
-                finding.add_detail(_CONTROL.sub(" ", detail[:300].decode(errors="ignore")))
+        for detail in _details(error, about):
+            finding.add_detail(_CONTROL.sub(" ", detail[:300]))
 
     def findings(self) -> list[Finding]:
         found = self._found.values()
@@ -219,6 +236,6 @@ def find_in_text(text: str) -> list[Finding]:
 
 def likely_causes(text: str) -> list[Finding]:
     """The few findings that say why something failed: its causes, or else its first symptom."""
-    findings = [finding for finding in find_in_text(text) if finding.error.vagueness < _TOO_VAGUE]
+    findings = [finding for finding in find_in_text(text) if finding.error.vagueness < ECHO]
     causes = [finding for finding in findings if finding.error.kind == "cause"]
     return causes[:3] or [finding for finding in findings if finding.error.kind == "symptom"][:1]

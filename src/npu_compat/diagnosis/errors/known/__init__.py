@@ -1,6 +1,15 @@
 """The Ascend errors that we can explain, with a file for each area."""
 
-from npu_compat.diagnosis.errors.known import collectives, cuda_code, device, general, installation, operators, packages
+from npu_compat.diagnosis.errors.known import (
+    collectives,
+    cuda_code,
+    device,
+    general,
+    installation,
+    layer,
+    operators,
+    packages,
+)
 from npu_compat.diagnosis.errors.known.entry import KnownError
 
 KNOWN_ERRORS: tuple[KnownError, ...] = (
@@ -10,5 +19,6 @@ KNOWN_ERRORS: tuple[KnownError, ...] = (
     *device.ERRORS,
     *operators.ERRORS,
     *collectives.ERRORS,
+    *layer.ERRORS,
     *general.ERRORS,
 )

@@ -1,5 +1,6 @@
 """Errors from code or packages that were made for CUDA."""
 
+from npu_compat.diagnosis.errors import tracebacks
 from npu_compat.diagnosis.errors.known.entry import ATTRIBUTE, HARMLESS, NOT_FOUND, KnownError
 
 _OPERATOR = r"Could not run '([\w:.]+)'"
@@ -8,7 +9,32 @@ _CUDA_LIBRARY = (
     r"\b(lib(?:cu(?:da|blas|dnn|fft|sparse|pti)|nccl|nvrtc|nvidia|npp|(?:torch|c10)_cuda)[\w.-]{0,40}): cannot open"
 )
 
+# Compiled modules are named _C, _ext or *_cuda by custom.
+_EXTENSION = r"(?:_C|_ext|\w+_(?:cuda|CUDA)(?:_ext)?)"
+_MISSING_EXTENSION = (
+    rf"NameError: name '{_EXTENSION}'|No module named '(?:[\w.]+\.)?{_EXTENSION}'|cannot import name '{_EXTENSION}'"
+    rf"|module '[\w.]+' has no attribute '{_EXTENSION}'|(?s:\b{_EXTENSION}\..*'NoneType' object has no attribute)"
+    r"|Error: \S*\s?[Nn]ot compiled with (GPU|CUDA)"
+)
+
 ERRORS = (
+    KnownError(
+        "missing-extension",
+        "The code of {} calls its own CUDA extension, which is not built on Ascend.",
+        "If it has a plain PyTorch path, set NPU_COMPAT_NATIVE={}, so that it is not told that the card is CUDA.",
+        (
+            "NameError: name '",
+            "No module named '",
+            "cannot import name '",
+            "has no attribute '",
+            "ot compiled with ",
+        ),
+        only_if=_MISSING_EXTENSION,
+        unless=rf"{HARMLESS}|'(torch|torch_npu|vllm\w*|flash_attn\w*)['.]|'_OpNamespace'|Torch not compiled",
+        reads_traceback=True,
+        detail=tracebacks.package_of,
+        no_detail="<the failing package>",
+    ),
     KnownError(
         "cuda-extension",
         "The code called an operator ({}) of a CUDA extension, which is not built on Ascend.",
@@ -110,20 +136,28 @@ ERRORS = (
     ),
     KnownError(
         "nvidia-triton",
-        "Triton found no driver for the card. "
-        "The installed triton may be NVIDIA's, or may have overwritten triton-ascend.",
-        "`pip uninstall triton triton-ascend`. "
-        "Then install only triton-ascend, or switch off the project's Triton kernels.",
+        "The code launched a Triton kernel, and this Triton has no driver for the card. "
+        "It may be NVIDIA's, or may have overwritten triton-ascend.",
+        "Switch off the project's Triton kernels. To run them, `pip uninstall triton triton-ascend`, "
+        "then install only triton-ascend.",
         ("0 active drivers", "libcuda.so cannot found"),
         unless=HARMLESS,
     ),
     KnownError(
+        "triton-missing",
+        "Triton is not installed. CUDA's torch brings it, so many projects import it without declaring it.",
+        "If the project only imports it, `pip install --no-deps triton` is enough. "
+        "If it launches Triton kernels, install triton-ascend in its place.",
+        ("No module named 'triton'",),
+        unless=f"{HARMLESS}|{_OPTIONAL_TRITON}",
+    ),
+    KnownError(
         "triton-mismatch",
-        "Triton is missing, or lacks a part that this code uses. "
-        "triton and triton-ascend may have overwritten each other.",
-        "`pip uninstall triton triton-ascend`, then install the triton-ascend that the project names.",
-        ("module 'triton", "No module named 'triton", "' from 'triton", "2 active drivers"),
-        only_if="has no attribute|cannot import name|No module named 'triton['.]|active drivers",
+        "Triton lacks a part that this code uses. "
+        "It may have another version, or triton and triton-ascend may have overwritten each other.",
+        "`pip uninstall triton triton-ascend`, then install only the one that the project names, at its version.",
+        ("module 'triton", "No module named 'triton.", "' from 'triton", "2 active drivers"),
+        only_if="has no attribute|cannot import name|No module named|active drivers",
         unless=f"{HARMLESS}|{_OPTIONAL_TRITON}",
     ),
     KnownError(
@@ -172,8 +206,9 @@ ERRORS = (
             "to a storage on different device",
             "Could not run 'npu::",
             "Could not run 'atb::",
+            "device type for generator",
         ),
-        only_if=r"(same device|Expected|tensor on device).*(npu|NPU)|'CPU' backend",
+        only_if=r"'npu' device type|(same device|Expected|tensor on device).*(npu|NPU)|'CPU' backend",
         detail=r"two devices, (\w+(?::\d+)? and \w+(?::\d+)?)",
         no_detail="a card and the CPU, or two cards",
     ),

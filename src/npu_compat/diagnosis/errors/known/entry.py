@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 # A symptom follows from a cause elsewhere, often on another rank. A warning stops nothing.
@@ -22,11 +22,14 @@ class KnownError(NamedTuple):
     unless: str = ""  # A pattern that a fragment's line must not match.
     only_with: str = ""  # A symptom that must be in the log too, and that this error then replaces.
     replaces: str = ""  # Vaguer errors that this one makes needless, separated by spaces.
-    detail: str = ""  # A pattern whose group picks a name, a size or CANN's own reason out of the line.
+    reads_traceback: bool = False  # The "line" runs from a traceback's innermost frame to its exception.
+    # A pattern whose group picks a name, a size or CANN's own reason out of the line, or a function that does so.
+    detail: str | Callable[[str], list[str]] = ""
     no_detail: str = ""  # What is said where the line has none.
     meanings: Mapping[str, str] = {}  # Words for the details that are bare result codes.
 
 
+ECHO = 4  # A finding of this vagueness or more only repeats the error, so it is not printed under a traceback.
 DOCTOR = "`npu-compat doctor` shows what is installed."
 BLOCKING = "Run again with ASCEND_LAUNCH_BLOCKING=1, so that the traceback names the operator."
 DEVICE_LOG = "CANN's own log, under ~/ascend/log, has the details."

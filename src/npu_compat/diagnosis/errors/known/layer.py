@@ -1,0 +1,57 @@
+"""Errors that npu_compat's own emulator and stand-ins raise."""
+
+from npu_compat.diagnosis.errors.known.entry import ECHO, HARMLESS, KnownError
+
+_MESSAGE = r"(?:Error|Exception): ([^\r\n]{1,300}?)\.?\s*$"
+
+ERRORS = (
+    KnownError(
+        "not-supplied",
+        "The code uses {}, which npu_compat's stand-in for that CUDA package does not have.",
+        "Switch off the option that needs it, or write that step in plain PyTorch. `npu-compat scan` finds each use.",
+        (" is not supplied by npu_compat",),
+        unless=HARMLESS,
+        replaces="stand-in-refused",
+        detail=r"([\w.]+) is not supplied",
+    ),
+    KnownError(
+        "stand-in-refused",
+        "npu_compat's stand-in for a CUDA package refused a call: {}.",
+        "Change the argument or drop the option that the message names. The frame above the stand-in's is the caller.",
+        ("npu_compat/standins/", "npu_compat's "),
+        only_if=_MESSAGE,
+        unless=HARMLESS,
+        reads_traceback=True,
+        vagueness=ECHO,
+        detail=_MESSAGE,
+    ),
+    KnownError(
+        "not-emulated",
+        "npu_compat's emulator does not have this part of CANN. That says nothing about a real card.",
+        "Run this step on a card, or leave it out of the emulated run. Another CANN would not help.",
+        (" is not emulated", " is emulated only "),
+        unless=HARMLESS,
+        replaces="feature-not-supported graph-engine operator-refused operator-argument operator-not-in-cann "
+        "function-not-in-cann emulator-refused",
+    ),
+    KnownError(
+        "fused-operator-refused",
+        "A fused operator of torch_npu does not take these arguments: {}.",
+        "Change the call to fit that operator's manual. If npu_compat made the call, please report it.",
+        ("RuntimeError: npu_",),
+        only_if=r"RuntimeError: npu_(?!compat)\w+: (?!NPU function error)",
+        replaces="emulator-refused",
+        detail=_MESSAGE,
+    ),
+    KnownError(
+        "emulator-refused",
+        "The emulated card refused a call: {}.",
+        "Change the argument that the message names. The emulator follows CANN's rules, so a card would refuse it too.",
+        ("npu_compat/emulator/guest/", "Emulated CANN: "),
+        only_if=f"Emulated CANN: |{_MESSAGE}",
+        reads_traceback=True,
+        vagueness=ECHO,
+        detail=r"(?:Emulated CANN|Error): ([^\r\n]{1,300}?)\.?\s*$",
+        no_detail="the line says why",
+    ),
+)
