@@ -129,7 +129,7 @@ def _line_around(piece: bytes, at: int) -> tuple[int, int]:
     floor = max(at - _REACH, 0)
     start = max(piece.rfind(b"\n", floor, at) + 1, piece.rfind(b"\r", floor, at) + 1, floor)
     end = _LINE_END.search(piece, at, at + _REACH)
-    return start, end.start() if end else at + _REACH
+    return start, end.start() if end else min(at + _REACH, len(piece))
 
 
 def _traceback_ending(piece: bytes, start: int, end: int) -> tuple[int, int]:

@@ -300,7 +300,7 @@ ERRORS = (
         f"CANN's lines that follow it name the task. {BLOCKING} {DEVICE_LOG}",
         codes=(507011, 507049, 507050),
         kind="symptom",
-        vagueness=1,
+        vagueness=2,
     ),
     KnownError(
         "copy-failed",
