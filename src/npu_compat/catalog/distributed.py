@@ -18,13 +18,13 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         "gather",
         "torch",
-        "patches.distributed.collectives:patch_gather",
+        "patches.distributed.gather:apply",
         "`gather` works as a method of an HCCL group too, and takes `group_dst`.",
     ),
     Patch(
         "gloo",
         "torch",
-        "patches.distributed.collectives:patch_gloo",
+        "patches.distributed.gloo:apply",
         "Collectives in a gloo group take card tensors, through host memory.",
     ),
     Patch(

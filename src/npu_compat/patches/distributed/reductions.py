@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.patches.distributed import methods
+from npu_compat.torch_internals import dispatcher, registry, torch_private
 from npu_compat.torch_internals.cards import on_card
 
 _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
@@ -40,7 +41,7 @@ def apply(edits: Edits) -> None:
         ("reduce_scatter_tensor", _functional_reduce_scatter),
     ):
         for operator in dispatcher.overloads("_c10d_functional", name):
-            dispatcher.intercept(edits, operator, lambda tensor, *rest: _is_float64(tensor), compute)
+            registry.intercept(edits, operator, lambda tensor, *rest: _is_float64(tensor), compute)
 
 
 def _listed(tensors: Any) -> list[torch.Tensor]:
@@ -58,9 +59,7 @@ def _diverting_float64_to(exact: Callable[..., None]) -> Callable[[Any], Callabl
                 return original(group, *args, **kwargs)
             with torch.no_grad():
                 exact(group, *args, **kwargs)
-            done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
-            done.set_result(outputs)
-            return torch_private.work_from_future(done)
+            return methods.finished_work(outputs)
 
         return collective
 
