@@ -235,6 +235,15 @@ FUNCTIONS = {
 }
 
 
+class Repeated(torch.nn.Module):
+    """The layers run in a module, since a read from the card serves only one forward pass."""
+
+    def forward(self, layer, layers):
+        for _ in range(layers - 1):
+            layer()
+        return layer()
+
+
 class FunctionWork(NamedTuple):
     reads: int
     launches_per_layer: float
@@ -255,9 +264,7 @@ def measure_function(case, layers=16, stretch=8, heads=4):
     counters().reset()
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_allocated()
-    for _ in range(layers - 1):
-        layer()
-    output = layer()
+    output = Repeated()(layer, layers)
     reads, launches = counters().calls["host_sync"], list(counters().launches)
     memory = (torch.npu.max_memory_allocated() - before) / (heads * visible.numel())
     pairs = sum(launch.pairs for launch in launches) / (layers * int(visible.sum()))

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attention_cases import packs
-from dense_attention import dense
+from dense_attention import dense, in_one_pass
 from npu_compat.attention import checks, dense_masks
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.emulator import counters
@@ -22,11 +22,14 @@ def additive(visible):
 def test_a_recognised_mask_gives_the_same_attention(pack, seed, softcap):
     generator = torch.Generator().manual_seed(seed)
     queries, keys = pack.mask().shape
-    visible = pack.mask() & (torch.rand(2, 1, 1, keys, generator=generator) > seed % 2 * 0.2)
+    is_padded = seed % 2 == 1
+    visible = pack.mask() & (torch.rand(2, 1, 1, keys, generator=generator) >= is_padded * 0.2)
     found = dense_masks.recognise((additive(visible) if seed % 3 else visible).npu(), Shape(2, queries, keys))
     if not visible.any():
         return
     assert found.only_hides and found.has_fully_masked_rows == (not visible.any(-1).all())
+    if not pack.spans and not is_padded:
+        assert found.prepared is not None, "samples under one band must be recognised"
     if found.prepared is not None:
         assert torch.equal(found.prepared.visible(torch.device("npu")).cpu(), visible)
         host = [torch.randn(2, n, 2, 8, generator=generator) for n in (queries, keys, keys)]
@@ -58,7 +61,7 @@ CAUSAL = PLACE[:, None] >= PLACE
 def test_what_is_regular_is_found_with_one_read(visible, is_regular):
     mask = additive(visible[(None,) * (4 - visible.dim())]).npu()
     counters().reset()
-    found = [dense_masks.recognise(mask[..., :8], Shape(2, 8, 8)) for _ in range(3)][-1]
+    found = in_one_pass(lambda: [dense_masks.recognise(mask[..., :8], Shape(2, 8, 8)) for _ in range(3)])[-1]
     assert counters().calls["host_sync"] == 1
     assert (found.prepared is not None) == is_regular
     mask[..., 0] = 0.5

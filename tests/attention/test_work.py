@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_cases import Pack
-from dense_attention import band, boundaries, dense, qkv, tensors
+from dense_attention import band, boundaries, dense, in_one_pass, qkv, tensors
 from npu_compat.attention import fused_attention
 from npu_compat.core import routes
 from npu_compat.emulator import counters
@@ -39,8 +39,11 @@ def test_later_layers_send_nothing_new_to_the_card():
     def layer():
         fused_attention(*inputs, cu_seqlens=ends, causal=True, spans=spans)
 
-    assert work(layer).calls["host_sync"] == 2
-    later = work(layer)
+    def two_layers():
+        assert work(layer).calls["host_sync"] == 2
+        return work(layer)
+
+    later = in_one_pass(two_layers)
     assert (later.calls["host_sync"], later.calls["copy_"]) == (0, 0)
 
 

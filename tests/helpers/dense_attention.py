@@ -7,6 +7,16 @@ import torch
 from support import close
 
 
+class _Model(torch.nn.Module):
+    def forward(self, work):
+        return work()
+
+
+def in_one_pass(work):
+    """Runs `work()` as a model's forward pass, within which attention reads each mask once."""
+    return _Model()(work)
+
+
 def boundaries(lengths, device=None):
     ends = [0, *itertools.accumulate(lengths)]
     return ends if device is None else torch.tensor(ends, dtype=torch.int32, device=device)

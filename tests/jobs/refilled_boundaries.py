@@ -1,5 +1,6 @@
-"""On two cards: a cu_seqlens buffer that a collective refills is read again, and then once for all layers."""
+"""On two cards: a cu_seqlens buffer that a collective refills in the middle of a forward pass is read again."""
 
+import functools
 import os
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import broadcast
 
 import npu_compat  # noqa: F401
+from dense_attention import in_one_pass
 from npu_compat.attention import fused_attention
 from npu_compat.emulator import counters
 
@@ -47,10 +49,12 @@ REFILLS = {
     "the backend's own method": past_the_dispatcher,
 }
 expected = attend([0, 5, 8])
-for name, refill in REFILLS.items():
+
+
+def layers(name):
     buffer = bounds(3 if rank else 5)
     attend(buffer)
-    refill(buffer)
+    REFILLS[name](buffer)
     counters().reset()
     outs = []
     for _ in range(16):
@@ -58,4 +62,8 @@ for name, refill in REFILLS.items():
         dist.all_reduce(torch.ones(2, device="cuda"))  # As FSDP and tensor parallelism do between layers.
     assert counters().calls["host_sync"] <= 2, (name, counters().calls["host_sync"])
     assert all(torch.equal(out, expected) for out in outs), f"stale after {name}"
+
+
+for name in REFILLS:
+    in_one_pass(functools.partial(layers, name))
 dist.destroy_process_group()

@@ -31,8 +31,6 @@ def recognise(mask: Tensor, shape: Shape, forward_pass: object = None) -> Recogn
     return host_copies.once(mask, _recognise, shape, forward_pass=forward_pass)
 
 
-@torch.inference_mode(False)  # The same mask may serve a training step next.
-@torch.no_grad()
 def _recognise(mask: Tensor, shape: Shape) -> Recognised:
     if not mask.numel():
         return Recognised(mask.dtype == torch.bool)

@@ -44,8 +44,7 @@ def attend_packed(
 
 @capture.cache(CACHED_PATTERNS)
 def _on_card(unpadded: Unpadded, device: torch.device) -> tuple[Tensor, Tensor]:
-    with torch.inference_mode(False):
-        return to_card(unpadded.queries, device).long(), to_card(unpadded.keys, device).long()
+    return to_card(unpadded.queries, device).long(), to_card(unpadded.keys, device).long()
 
 
 def attend_packed_unfused(

@@ -1,11 +1,12 @@
-"""Reads masks and boundaries from the card once for all layers, and again wherever a write cannot be ruled out.
+"""Reads a mask or boundaries from the card once for all the layers of one forward pass.
 
-What was read is kept on the tensor's storage, so a fresh view finds it and it is freed with the tensor. It is reused
-while the version counter stands still and `uncounted_writes` are ruled out. That is never so for an inference tensor,
-which has no counter.
+What was read serves that pass and its recomputation in backward, and nothing else. Whatever writes to the tensor
+between two passes is therefore seen, and a call outside every module reads for itself. Within a pass the tensor is read
+again if its version counter has moved, or if one of the `silent_writers` has touched it.
 
-A caller that knows the model's present forward pass names it with any object. Each pass then reads once, whatever the
-tensor: a model does not refill its own inputs.
+No counter follows the writes to an inference tensor, to a CPU tensor that NumPy shares, or to a parameter's ``.data``,
+so each call reads those. A caller that knows that its model leaves its inputs alone may name the pass with any object.
+That pass then reads every kind of tensor once.
 """
 
 from __future__ import annotations
@@ -19,12 +20,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_compat.attention import uncounted_writes
+from npu_compat.attention import forward_pass as forward_passes
 from npu_compat.attention.key_ranges import Array
-from npu_compat.torch_internals import capture, torch_private
+from npu_compat.core.edits import Edits
+from npu_compat.torch_internals import capture, silent_writers, torch_private
 
 _Answer = TypeVar("_Answer")
 _INTEGERS = (torch.int32, torch.int64)
+# Readings are an attribute of the storage, so that a fresh view finds them and they are freed with the tensor.
+_READINGS = "_npu_compat_readings"
 _VIEWS_KEPT = 16
 _epoch = object()
 
@@ -40,22 +44,54 @@ class HostCopy(NamedTuple):
         return np.frombuffer(self.data, np.int64).reshape(self.shape)
 
 
-class _Record(NamedTuple):
-    base: Callable[[], Tensor | None]  # Two aliases of one storage may each count their own versions.
-    version: int | None
-    epoch: object  # None for a tensor of ours that nobody refills.
-    forward_pass: Callable[[], object] | None
-    is_counted: bool
+class _Reading(NamedTuple):
+    """What is known of the values in one view of a storage."""
+
     answers: dict[Hashable, Any]
+    version: int | None
+    base_id: int  # Two tensors on one storage may each count their own versions.
+    forward_pass: Callable[[], object] | None  # A weak reference, since a pass may hold the tensor.
+    is_from_forward: bool
+    epoch: object  # None for a tensor that we made from known values.
 
 
-def new_pass() -> None:
+def watch(edits: Edits) -> None:
+    silent_writers.prepare(edits, _forget)
+
+
+def invalidate_all() -> None:
     """Ends the reuse of everything that has been read."""
     global _epoch
     _epoch = object()
 
 
-def _answers(tensor: Tensor, forward_pass: object, is_ours: bool = False) -> dict[Hashable, Any]:
+new_pass = invalidate_all
+
+
+def _forget(tensor: Tensor) -> None:
+    vars(tensor.untyped_storage()).pop(_READINGS, None)
+
+
+def _shows_every_write(tensor: Tensor) -> bool:
+    if tensor.is_cpu or tensor.is_inference() or isinstance(torch_private.view_base(tensor), torch.nn.Parameter):
+        return False
+    return silent_writers.are_watched()
+
+
+def _still_holds(reading: _Reading, tensor: Tensor, running: object, is_named: bool) -> bool:
+    if reading.version != torch_private.write_count(tensor):
+        return False
+    if reading.epoch is None:
+        return True
+    if reading.epoch is not _epoch or not (is_named or _shows_every_write(tensor)):
+        return False
+    if reading.is_from_forward and torch_private.is_in_backward() and not tensor.is_inference():
+        return True  # Checkpointing hands a recomputed layer detached tensors, which share the version counter.
+    is_same_pass = running is not None and reading.forward_pass is not None and reading.forward_pass() is running
+    return is_same_pass and (is_named or reading.base_id == id(torch_private.view_base(tensor)))
+
+
+def _answers(tensor: Tensor, named_pass: object, is_ours: bool = False) -> dict[Hashable, Any]:
     """What is known to hold for the tensor's present values. The caller may add to it."""
     if not tensor.is_cpu and capture.is_capturing():
         raise RuntimeError(
@@ -64,26 +100,32 @@ def _answers(tensor: Tensor, forward_pass: object, is_ours: bool = False) -> dic
         )
     if type(tensor) is not Tensor or not torch_private.has_storage(tensor):
         return {}
-    records = uncounted_writes.records(tensor)
+    if not tensor.is_cpu:
+        silent_writers.start_watching()
+    readings = vars(tensor.untyped_storage()).setdefault(_READINGS, {})
     view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-    record, base, version = records.get(view), torch_private.view_base(tensor), torch_private.write_count(tensor)
-    is_counted = forward_pass is None and uncounted_writes.are_ruled_out(tensor)
-    if record is not None and record.version == version and (version is None or record.base() is base):
-        is_same_pass = forward_pass is not None and record.forward_pass and record.forward_pass() is forward_pass
-        if record.epoch is None or (record.epoch is _epoch and (is_same_pass or (is_counted and record.is_counted))):
-            return record.answers
-    if len(records) >= _VIEWS_KEPT:
-        records.clear()
-    this_pass = None if forward_pass is None else weakref.ref(forward_pass)
-    record = records[view] = _Record(weakref.ref(base), version, None if is_ours else _epoch, this_pass, is_counted, {})
-    return record.answers
+    running = forward_passes.current() if named_pass is None else named_pass
+    if view not in readings or not _still_holds(readings[view], tensor, running, named_pass is not None):
+        if len(readings) >= _VIEWS_KEPT:
+            readings.clear()
+        readings[view] = _Reading(
+            answers={},
+            version=torch_private.write_count(tensor),
+            base_id=id(torch_private.view_base(tensor)),
+            forward_pass=None if running is None else weakref.ref(running),
+            is_from_forward=not torch_private.is_in_backward(),
+            epoch=None if is_ours else _epoch,
+        )
+    answers: dict[Hashable, Any] = readings[view].answers
+    return answers
 
 
 def once(tensor: Tensor, work_out: Callable[..., _Answer], *args: Hashable, forward_pass: object = None) -> _Answer:
     """`work_out(tensor, *args)`. The answer must not hold on to the tensor, or neither would ever be freed."""
     answers, key = _answers(tensor, forward_pass), (work_out, *args)
     if key not in answers:
-        answers[key] = work_out(tensor, *args)
+        with capture.filling_a_cache():
+            answers[key] = work_out(tensor, *args)
     return answers[key]
 
 
@@ -94,10 +136,17 @@ def read(tensors: Sequence[Tensor | None], forward_pass: object = None) -> list[
     missing = [tensor for key, tensor in distinct.items() if HostCopy not in answers[key]]
     for device in {tensor.device for tensor in missing}:
         group = [tensor for tensor in missing if tensor.device == device]
-        joined = torch.cat([(t != 0 if t.is_floating_point() else t).reshape(-1).long() for t in group]).cpu()
-        for tensor, part in zip(group, joined.split([tensor.numel() for tensor in group]), strict=True):
-            answers[id(tensor)][HostCopy] = HostCopy(tuple(tensor.shape), part.numpy().tobytes())
+        for tensor, copy in zip(group, copy_together(group), strict=True):
+            answers[id(tensor)][HostCopy] = copy
     return [None if tensor is None else answers[id(tensor)][HostCopy] for tensor in tensors]
+
+
+def copy_together(tensors: Sequence[Tensor]) -> list[HostCopy]:
+    """Copies tensors from one device with one wait, and keeps nothing."""
+    with capture.filling_a_cache():
+        flat = [(tensor != 0 if tensor.is_floating_point() else tensor).reshape(-1).long() for tensor in tensors]
+        parts = torch.cat(flat).cpu().split([tensor.numel() for tensor in tensors])
+        return [HostCopy(tuple(each.shape), part.numpy().tobytes()) for each, part in zip(tensors, parts, strict=True)]
 
 
 def with_known_values(tensor: Tensor, values: Array) -> Tensor:

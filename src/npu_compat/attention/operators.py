@@ -89,10 +89,9 @@ def _compressed_mask(device: torch.device) -> Tensor:
     size = (_COMPRESSED_MASK_SIZE, _COMPRESSED_MASK_SIZE)
     if capture.is_capturing():  # The graph makes this one, so it has no values yet and cannot be kept.
         return torch.ones(size, dtype=torch.bool, device=device).triu_(1)
-    with torch.inference_mode(False):  # A later call may have to save the mask for backward.
-        return _compressed_masks.setdefault(
-            device, torch.ones(size, dtype=torch.bool, device="cpu").triu_(1).to(device)
-        )
+    with capture.filling_a_cache():
+        mask = torch.ones(size, dtype=torch.bool, device="cpu").triu_(1).to(device)
+    return _compressed_masks.setdefault(device, mask)
 
 
 class Forward(NamedTuple):

@@ -14,6 +14,7 @@ from npu_compat.attention.pattern import Band
 from npu_compat.attention.rows import RangesOnCard
 from npu_compat.attention.scoring import Result, Scoring
 from npu_compat.core import routes
+from npu_compat.torch_internals import capture
 
 
 class PreparedMask:
@@ -55,7 +56,7 @@ class PreparedMask:
     def visible(self, device: torch.device) -> Tensor:
         """The mask as [batch, 1, queries, keys] booleans."""
         if device not in self._visible:
-            with torch.inference_mode(False):  # The same mask may serve a training step next.
+            with capture.filling_a_cache():
                 visible = RangesOnCard(self.ranges, device).dense()
                 self._visible[device] = visible & self._irregular().to(device) if self._irregular else visible
         return self._visible[device]

@@ -19,7 +19,7 @@ STATISTICS_LANES = 8  # The operator repeats each softmax statistic this often (
 
 
 def to_card(values: Array | Sequence[int], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # A later call may have to save the tensor for backward.
+    with capture.filling_a_cache():
         return capture.to_device(torch.from_numpy(np.array(values, np.int32)), device)
 
 
@@ -131,7 +131,9 @@ def _sources(computed: Array, queries: int) -> Array:
     return sources
 
 
-placed_plan = capture.cache(CACHED_PATTERNS)(PlacedPlan)
+@capture.cache(CACHED_PATTERNS)
+def placed_plan(pattern: Pattern, queries: int, unpadded: Unpadded | None, device: torch.device) -> PlacedPlan:
+    return PlacedPlan(pattern, queries, unpadded, device)
 
 
 def joined(parts: Sequence[Tensor], blank: float) -> Tensor:

@@ -42,8 +42,9 @@ class Summary:
 
     def read(self, flags: Sequence[Tensor] = ()) -> tuple[PreparedMask | None, list[bool]]:
         """The mask if samples, a window and spans describe it, and the caller's flags, for one wait."""
-        copies = host_copies.read([torch.cat(self._queries, -1), self._keys, *flags])
-        (start, stop, count), key_mask, *answers = (copy.values for copy in copies if copy)
+        assert self._keys is not None
+        copies = host_copies.copy_together([torch.cat(self._queries, -1), self._keys, *flags])
+        (start, stop, count), key_mask, *answers = (copy.values for copy in copies)
         # A key that no query sees is padding. A query's keys are one range if it sees all others from first to last.
         start, tokens_before = np.minimum(start, stop), np.pad(key_mask.cumsum(1), ((0, 0), (1, 0)))
         between = np.take_along_axis(tokens_before, stop, 1) - np.take_along_axis(tokens_before, start, 1)

@@ -4,13 +4,15 @@ A capture records kernels without running them. It refuses every read of a value
 to it, and the graph knows its tensors only by address. Code that caches card tensors must therefore ask here.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils import _python_dispatch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,6 +36,17 @@ def to_device(constant: Tensor, device: torch.device) -> Tensor:
     return KEPT[-1][-1].to(device, non_blocking=True)
 
 
+@contextlib.contextmanager
+def filling_a_cache() -> Iterator[None]:
+    """For card work whose result later calls reuse.
+
+    Dispatch modes do not see it, since selective checkpointing needs the same operators from a call that fills a cache
+    and from one that finds it filled. It makes no inference tensor, which a later call could not save for backward.
+    """
+    with _python_dispatch._disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def cache(size: int) -> Callable[[_Function], _Function]:
     """An `lru_cache` for values that hold card tensors, which a capture bypasses.
 
@@ -41,13 +54,12 @@ def cache(size: int) -> Callable[[_Function], _Function]:
     """
 
     def decorate(function: _Function) -> _Function:
-        cached: Any = functools.lru_cache(size)(function)
+        cached: Any = functools.lru_cache(size)(filling_a_cache()(function))
 
-        @functools.wraps(function, updated=())
+        @functools.wraps(function)
         def call(*args: Any) -> Any:
             return (function if is_capturing() else cached)(*args)
 
-        vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
         return cast(_Function, call)
 
     return decorate

@@ -1,69 +1,89 @@
-"""Sees the operators that write to a tensor without counting a version: collectives, and the foreach copy."""
+"""Sees the two kinds of write that count no version, on CUDA either: collectives, and writes through ``Tensor.data``.
+
+They matter within one forward pass, as when ring attention receives each block's mask into the same buffer.
+"""
 
 from __future__ import annotations
 
-import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher, torch_private
+from npu_compat.torch_internals import dispatcher, registry, torch_private
 
 _C: Any = torch._C
-# It is given the arguments that a collective may write to, and a function that says whether the collective is done.
-Observer = Callable[[list[Any], Callable[[], bool]], None]
+_Observer = Callable[[Tensor], None]
+_waiting: list[tuple[Edits, _Observer]] = []
+_lock = threading.Lock()
 
 
-def observe_collectives(edits: Edits, observer: Observer) -> None:
-    """Calls `observer` after each collective has been issued, from Python or from C++."""
+def prepare(edits: Edits, observer: _Observer) -> None:
+    """From `start_watching` on, `observer` is given each tensor that may be written without a new version."""
+    _waiting.append((edits, observer))
+    edits.on_undo(_waiting.clear)
+
+
+def start_watching() -> None:
+    """This waits for the first read, so that a program which passes no mask or boundaries pays nothing."""
+    with _lock:
+        if not _waiting:
+            return
+        edits, observer = _waiting.pop()
+        if torch.distributed.is_available():
+            _watch_collectives(edits, observer)
+        edits.set(torch.nn.Parameter, "data", Tensor.data)  # Optimizers use a parameter's all the time.
+        edits.set(Tensor, "data", _WatchedData(Tensor.data, observer))
+
+
+def are_watched() -> bool:
+    return isinstance(vars(Tensor).get("data"), _WatchedData)
+
+
+def _report(observer: _Observer, *values: object) -> None:
+    for value in values:
+        if type(value) is Tensor and torch_private.has_storage(value):
+            observer(value)
+
+
+class _WatchedData:
+    def __init__(self, original: Any, observer: _Observer) -> None:
+        self._original, self._observer = original, observer
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None:  # __torch_function__ handlers compare with torch's own descriptor.
+            return self._original
+        _report(self._observer, tensor)
+        return self._original.__get__(tensor, owner)
+
+    def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        self._original.__set__(tensor, value)
+        _report(self._observer, tensor)
+
+
+def _watch_collectives(edits: Edits, observer: _Observer) -> None:
     import torch_npu
 
-    library = dispatcher.library_until_undone(edits, "c10d")
+    def kernel(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _report(observer, *torch_private.tree_leaves(args[0]))
+        return proceed(*args, **kwargs)
+
+    def watching(original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            _report(observer, *torch_private.tree_leaves((args, kwargs)))
+            return original(*args, **kwargs)
+
+        return method
+
     for name in _C._dispatch_get_all_op_names():
         # Each operator that receives ends in an underscore and writes to its first argument (c10d/Ops.cpp).
         if name.startswith("c10d::") and name.endswith("_"):
-            operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
-            library.impl(
-                operator,
-                functools.partial(_kernel, observer, operator, _C.DispatchKey.BackendSelect),
-                "BackendSelect",
-                with_keyset=True,
-            )
+            registry.wrap_key(edits, dispatcher.find(name), registry.BACKEND_SELECT, kernel)
     # torch_npu's batch_isend_irecv and its uneven collectives call the group directly, past the dispatcher.
     group = torch_npu._C._distributed_c10d.ProcessGroupHCCL
     for name in dir(group):
         if name != "send" and "torch.Tensor" in (getattr(group, name).__doc__ or ""):
-            edits.wrap(group, name, functools.partial(_method, observer))
-
-
-def observe_foreach_copy(edits: Edits, observer: Observer) -> None:
-    """torch leaves it to a foreach kernel to count versions, and the NPU's counts none."""
-    operator, key = torch.ops.aten._foreach_copy_.default, _C.DispatchKey.ADInplaceOrView
-    if not operator.has_kernel_for_dispatch_key(key):
-        kernel = functools.partial(_kernel, observer, operator, key)
-        dispatcher.library_until_undone(edits, "aten").impl(operator, kernel, key.name, with_keyset=True)
-
-
-def _kernel(observer: Observer, operator: Any, key: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    result = operator.redispatch(keys & _C._dispatch_keyset_full_after(key), *args, **kwargs)
-    work = result[-1] if isinstance(result, tuple) else result
-    observer(torch_private.tree_leaves(args[0]), lambda: _is_done(work))
-    return result
-
-
-def _method(observer: Observer, original: Callable[..., Any]) -> Callable[..., Any]:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        work = original(*args, **kwargs)
-        observer(torch_private.tree_leaves((args, kwargs)), lambda: _is_done(work))
-        return work
-
-    return method
-
-
-def _is_done(work: Any) -> bool:
-    """A blocking collective may return no work."""
-    if isinstance(work, torch.ScriptObject):
-        work = torch.distributed.Work.unbox(work)
-    return not isinstance(work, torch.distributed.Work) or work.is_completed()
+            edits.wrap(group, name, watching)

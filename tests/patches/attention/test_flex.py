@@ -8,7 +8,7 @@ from torch.nn.attention import flex_attention as upstream
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention, or_masks
 
 import npu_compat
-from dense_attention import compare, tensors
+from dense_attention import compare, in_one_pass, tensors
 from npu_compat.emulator import counters
 from support import close
 
@@ -151,8 +151,7 @@ def test_a_mask_follows_what_its_function_captures(mode):
 def test_layers_share_one_recognition_even_with_a_score_mod_that_does_nothing():
     mask, inputs = blocks(document("cuda")), tensors(SHAPES)
     counters().reset()
-    for _ in range(8):
-        flex_attention(*inputs, lambda score, b, h, i, j: score, mask, enable_gqa=True)
+    in_one_pass(lambda: [flex_attention(*inputs, lambda score, *_: score, mask, enable_gqa=True) for _ in range(8)])
     assert counters().calls["host_sync"] <= 2 and len(counters().launches) == 8
 
 

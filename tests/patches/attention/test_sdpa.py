@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import npu_compat
-from dense_attention import band, compare, packed_mask, tensors
+from dense_attention import band, compare, in_one_pass, packed_mask, tensors
 from npu_compat.emulator import counters
 from support import close
 
@@ -85,8 +85,7 @@ def test_a_float_mask_that_only_hides_is_fused_for_one_read(visible, dtype):
     agrees([SHAPE] * 3, mask, dtype)
     q, mask = tensors([SHAPE], dtype)[0], mask.cuda()
     counters().reset()
-    for _ in range(4):
-        sdpa(q, q, q, mask[..., :8].expand(2, 4, 8, 8))
+    in_one_pass(lambda: [sdpa(q, q, q, mask[..., :8].expand(2, 4, 8, 8)) for _ in range(4)])
     assert (fused_launches(), counters().calls["host_sync"]) == (4, 1)
     assert not npu_compat.report()["fallbacks"]
 
@@ -95,7 +94,7 @@ def test_layers_share_the_read_under_autocast_too():
     q, mask = torch.randn(SHAPE).cuda(), additive(PADDING).cuda()
     counters().reset()
     with torch.autocast("cuda", torch.bfloat16):
-        outs = [sdpa(q, q, q, mask) for _ in range(3)]
+        outs = in_one_pass(lambda: [sdpa(q, q, q, mask) for _ in range(3)])
     assert (fused_launches(), counters().calls["host_sync"], outs[0].dtype) == (3, 1, torch.bfloat16)
     close(outs[2], sdpa(*[q.cpu()] * 3, PADDING), 5e-2)
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attention_cases import WINDOWS
-from dense_attention import ahead, band, dense, qkv, rotary_tables, scores, tensors, turned
+from dense_attention import ahead, band, dense, in_one_pass, qkv, rotary_tables, scores, tensors, turned
 from npu_compat.core import routes
 from npu_compat.emulator import counters
 from support import close
@@ -90,8 +90,7 @@ def test_decoding_reads_the_cache_in_place(is_paged):
     inputs = [t.cuda() for t in (q, *(map(paged, caches) if is_paged else caches), k, v)]
     options = {"cache_seqlens": ints([3, 20, 9]), "block_table": ints(TABLE) if is_paged else None, "causal": True}
     counters().reset()
-    for _ in range(4):
-        flash_attn_with_kvcache(*inputs, **options)
+    in_one_pass(lambda: [flash_attn_with_kvcache(*inputs, **options) for _ in range(4)])
     assert dict(routes.ATTENTION) == {"npu_fused_infer_attention_score BSND": 4}
     assert (counters().calls["host_sync"], counters().calls["index_select"]) == (1 + is_paged, 0)
 

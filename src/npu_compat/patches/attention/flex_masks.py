@@ -18,7 +18,6 @@ from npu_compat.torch_internals import capture
 
 # A captured tensor up to this size is known by its values, so an equal mask in the next step is recognised.
 _COMPARED_ENTRIES = 1 << 20
-_recognised: dict[Hashable, PreparedMask | None] = {}
 
 
 class FlexMask:
@@ -46,13 +45,12 @@ class FlexMask:
         if not self._is_read:
             return None
         key = (self._shape, self._heads, self._block_size, self.mod.program, *self._copies, *self._stamps)
-        found = _recognised.pop(key) if key in _recognised else self._recognise()
-        _recognised[key] = found
-        for oldest in list(_recognised)[:-CACHED_PATTERNS]:
-            _recognised.pop(oldest, None)
-        return found
+        known = _known_under(key)
+        if not known:
+            with capture.filling_a_cache():
+                known.append(self._recognise())
+        return known[0]
 
-    @torch.no_grad()
     def _recognise(self) -> PreparedMask | None:
         summary, heads_differ = stripes.Summary(self._shape), []
         for rows in stripes.cut(self._shape.queries, self._shape.batch * self._shape.keys):
@@ -101,6 +99,12 @@ class FlexMask:
         for axis, (index, size) in enumerate(zip(indices[2:], self._block_size, strict=True), 3):
             blocks = blocks.index_select(axis, index // size)
         return blocks[1] | (blocks[0] & self.mod.over(indices))
+
+
+@capture.cache(CACHED_PATTERNS)
+def _known_under(key: Hashable) -> list[PreparedMask | None]:
+    """A place for what is recognised, which equal masks share. It holds none of the user's tensors."""
+    return []
 
 
 def indices_for(mod: RecordedMod, batch: int, heads: int, rows: slice, keys: slice, device: Any) -> list[Tensor]:

@@ -87,13 +87,12 @@ def _route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOp
     return _under_booleans(q, k, v, visible, options, found.has_fully_masked_rows or options.is_causal)
 
 
-@torch.inference_mode(False)
 def _highest_of_each_row(mask: Tensor) -> tuple[Tensor, Tensor]:
     """The keys that take the weight, and the rows in which they weigh the same.
 
     In a row that is all the dtype's minimum, float32 rounds the scores away. float16's minimum is too small for that.
     """
-    highest = mask.detach().amax(-1, keepdim=True)
+    highest = mask.amax(-1, keepdim=True)
     return (mask == highest) & (highest > -math.inf), highest < torch.finfo(torch.float16).min
 
 
@@ -195,9 +194,8 @@ def cast_once(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return host_copies.once(_unexpanded(mask), _cast, dtype).expand(mask.shape)
 
 
-@torch.inference_mode(False)
 def _cast(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return mask.detach().to(dtype)
+    return mask.to(dtype)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:
