@@ -72,12 +72,18 @@ def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
 
 
 def _run(number: int, tensors: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None) -> list[Tensor]:
-    host_copies.new_pass()  # Compiled code refills its buffers without counting a version.
+    host_copies.invalidate_all()  # Compiled code refills its buffers without counting a version.
     with contextlib.nullcontext() if seed is None else _seeded(seed, tensors[0].device):
         return _as_list(_CALLS[number].run(_CALLS[number].function, tensors, sizes))
 
 
-@torch.library.custom_op("npu_compat::opaque", mutates_args=())
+# Compat: torch < 2.7. It cannot infer a schema from `list[Tensor]`, so the schemas are written out.
+_ARGUMENTS = "SymInt number, Tensor[] tensors, SymInt[] sizes, Tensor? seed"
+_FORWARD_SCHEMA = f"({_ARGUMENTS}) -> Tensor[]"
+_BACKWARD_SCHEMA = f"({_ARGUMENTS}, SymInt[] wanted, Tensor grad) -> Tensor[]"
+
+
+@torch.library.custom_op("npu_compat::opaque", mutates_args=(), schema=_FORWARD_SCHEMA)
 def _forward(number: int, tensors: list[Tensor], sizes: list[int], seed: Tensor | None) -> list[Tensor]:
     with torch.no_grad():
         return [result.contiguous() for result in _run(number, tensors, sizes, seed)]
@@ -88,7 +94,7 @@ def _empty_results(number: int, tensors: list[Tensor], sizes: list[int], seed: T
     return _as_list(_CALLS[number].run(_CALLS[number].describe, tensors, sizes)[0])
 
 
-@torch.library.custom_op("npu_compat::opaque_backward", mutates_args=())
+@torch.library.custom_op("npu_compat::opaque_backward", mutates_args=(), schema=_BACKWARD_SCHEMA)
 def _backward(
     number: int, tensors: list[Tensor], sizes: list[int], seed: Tensor | None, wanted: list[int], grad: Tensor
 ) -> list[Tensor]:
