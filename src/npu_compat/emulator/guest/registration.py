@@ -18,6 +18,7 @@ from . import (
     jobs,
     kernels,
     randomness,
+    sync_batch_norm,
 )
 from .kernels import Kernel
 
@@ -30,6 +31,7 @@ _MODELS: tuple[tuple[Callable[..., Kernel], Mapping[str, Kernel]], ...] = (
     (kernels.fused_kernel, fused.OPERATORS),
     (kernels.fused_kernel, experts.OPERATORS),
     (kernels.fused_kernel, randomness.OPERATORS),
+    (kernels.fused_kernel, sync_batch_norm.NPU_OPERATORS),
     (kernels.fused_kernel, dict.fromkeys(("npu_dtype_cast", "_npu_dtype_cast"), lambda x, dtype: x.to(dtype))),
 )
 # Allocation, views and operators that only call other operators stay torch_npu's own.

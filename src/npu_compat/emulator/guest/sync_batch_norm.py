@@ -78,3 +78,30 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "batch_norm_backward_reduce": _backward_sums,
     "batch_norm_backward_elemt": _backward,
 }
+
+
+def _sums(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return x.float().sum(_all_but_channels(x)), x.float().square().sum(_all_but_channels(x))
+
+
+def _gather_sums(
+    x: Tensor,
+    sums: Tensor,
+    square_sums: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+    eps: float,
+    counts: Tensor,
+) -> tuple[Tensor, Tensor]:
+    total = counts.sum(0, keepdim=True)
+    mean, square = (each.sum(0, keepdim=True) / total for each in (sums, square_sums))
+    invstd = (square - mean.square() + eps).rsqrt()
+    return _gather_stats(x, mean, invstd, running_mean, running_var, momentum, eps, total)
+
+
+# Compat: torch < 2.11. Its torch_npu has a SyncBatchNorm of its own, which calls these.
+NPU_OPERATORS: dict[str, Callable[..., Any]] = {
+    "batch_norm_reduce": _sums,
+    "batch_norm_gather_stats_update": _gather_sums,
+}
