@@ -54,6 +54,7 @@ _ROWS = (
         "ops.memory_efficient_attention with its tensor, causal and block-diagonal biases, unbind, SwiGLU, "
         "scaled_index_add and index_select_cat",
     ),
+    StandIn("grouped_gemm", "1.1.4", "ops.gmm, ops.permute and ops.unpermute", cuda_sign="grouped_gemm_backend"),
     StandIn(
         "torchcodec",
         "0.8.1",
