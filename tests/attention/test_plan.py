@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from attention_cases import Pack, packs
 from dense_attention import band
+from npu_compat.ascend import limits
 from npu_compat.attention import plan as planning
 from npu_compat.attention.key_ranges import Shape, of_pattern
 from npu_compat.attention.pattern import CAUSAL, Pattern
@@ -68,7 +69,7 @@ def test_launches_stay_within_the_operators_limits():
     lengths = [300_000] * 7 + [1] * 2500
     launches = plan(Pack(lengths, lengths, True).pattern()).launches
     assert [len(launch.queries) for launch in launches] == [3, 3, 1024, 1024, 453]
-    assert max(launch.q_ends[-1] for launch in launches) <= planning.MAX_TOKENS
+    assert max(launch.q_ends[-1] for launch in launches) <= limits.ATTENTION_TOKENS
 
 
 def test_one_sequence_beyond_the_limit_is_not_planned():

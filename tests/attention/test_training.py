@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attention_cases import Pack
 from dense_attention import compare, dense, qkv, tensors
-from npu_compat.attention import fused_attention, operators
+from npu_compat.attention import fused_attention, training_operator
 from npu_compat.core import routes
 from support import card_environment, close, python
 
@@ -70,7 +70,7 @@ def test_training_after_inference_mode_with_the_same_pattern(route):
     pack, softcap = ROUTES[route]
     pack = pack._replace(window=(19, 0))
     shapes = qkv(sum(pack.q_lengths))
-    operators._compressed_masks.clear()
+    training_operator._compressed_masks.clear()
     with torch.inference_mode():
         fused_attention(*tensors(shapes), **pack.arguments(), softcap=softcap)
     compare(

@@ -141,7 +141,7 @@ def test_it_sees_a_faulty_operator(check, name, fault, monkeypatch, tmp_path):
 
 
 def test_a_right_answer_by_the_slow_route_is_a_failure(monkeypatch, tmp_path):
-    monkeypatch.setattr("npu_compat.attention.operators.fallback_reason", lambda *arguments: "this test")
+    monkeypatch.setattr("npu_compat.attention.training_operator.fallback_reason", lambda *arguments: "this test")
     with pytest.warns(UserWarning, match="in chunks"):
         assert [each.what for each in broken_measures("attention.causal", tmp_path)] == [f"it ran on {FORWARD}"]
 

@@ -1,4 +1,27 @@
-"""The settings that HCCL and torch_npu's allocator accept. The patches keep to them, and the doctor checks them."""
+"""What the attention operators, HCCL and torch_npu's allocator accept. The layer keeps to these limits."""
+
+# npu_fusion_attention, which trains. The source is its manual page in op-plugin, unless another is named.
+ATTENTION_HEADS = 256
+ATTENTION_HEAD_SIZE = 768
+ATTENTION_PACKED_TRAINING_HEAD_SIZE = 512  # CANN ops-transformer, flash_attention_score_grad/docs.
+ATTENTION_ALIBI_HEAD_SIZE = 512  # CANN ops-transformer, aclnnFlashAttentionScoreV2.md.
+ATTENTION_BATCH = 2_000_000
+ATTENTION_SEQUENCES = 1024  # The manual says both 1K and 2K.
+ATTENTION_TOKENS = 1_000_000
+COMPRESSED_MASK_SIZE = 2048  # A causal mask of this size stands for one of any length.
+
+# npu_fused_infer_attention_score with one query, from its manual page in op-plugin.
+DECODE_ALIGNMENT = 16
+DECODE_HEAD_SIZE = 512
+DECODE_PAGE_SIZE = 512
+DECODE_PAGED_ELEMENTS = 2**31  # From the page of its v2: the count must fit an int32.
+DECODE_HEADS_IN_A_GROUP = 64
+DECODE_KEYS = 262_144
+DECODE_BATCH = 65_536
+
+# Beyond these, torch_npu's sdpa builds the score matrix (op-plugin's ScaledDotProductAttentionKernelNpuOpApi.cpp).
+SDPA_HEAD_SIZE = 512
+SDPA_FLOAT32_ALIGNMENT = 4
 
 # In seconds, from the HCCL user guide (docs/zh/user_guide/hccl_env in CANN's hccl repository).
 HCCL_CONNECT_TIMEOUTS = range(120, 7200 + 1)

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from npu_compat.attention import decode, operators
+from npu_compat.attention import decode, training_operator
 from npu_compat.attention.pattern import FULL, Band
 from npu_compat.attention.scoring import Result, Scoring
 
@@ -22,9 +22,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, band: Band, scoring: Sc
     if q.shape[axis] == 1 and decode.fits(q, k, v, layout, scoring, keys - unseen):
         out, lse = decode.attend(q, k, v, layout, scoring, with_lse)
     else:
-        call = operators.Call(layout, scoring, band.within(queries - masked_rows, keys - unseen))
-        forward = call.forward(*operators.widened(q, k, v), v)
-        out, lse = forward.out, operators.log_sum_exp(forward) if with_lse else None
+        call = training_operator.Call(layout, scoring, band.within(queries - masked_rows, keys - unseen))
+        forward = call.forward(*training_operator.widened(q, k, v), v)
+        out, lse = forward.out, training_operator.log_sum_exp(forward) if with_lse else None
     if masked_rows:
         out = torch.nn.functional.pad(out, (*(0, 0) * (3 - axis), masked_rows, 0))
         lse = None if lse is None else torch.nn.functional.pad(lse, (masked_rows, 0), value=math.inf)
@@ -42,7 +42,9 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Sco
         hidden = hidden.expand(batch, 1, 1, keys).contiguous()
         out, lse = decode.attend(q, k, v, "BNSD", scoring, with_lse, hidden=hidden)
     else:
-        forward = operators.Call("BNSD", scoring, FULL, hidden=hidden).forward(*operators.widened(q, k, v), v)
-        out, lse = forward.out, operators.log_sum_exp(forward) if with_lse else None
+        forward = training_operator.Call("BNSD", scoring, FULL, hidden=hidden).forward(
+            *training_operator.widened(q, k, v), v
+        )
+        out, lse = forward.out, training_operator.log_sum_exp(forward) if with_lse else None
     lse = None if lse is None else lse.masked_fill(is_fully_masked[..., 0], math.inf)
     return out.masked_fill(is_fully_masked, 0), lse

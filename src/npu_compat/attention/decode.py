@@ -9,21 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import limits
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.plan import KEY_BUDGET, plan
 from npu_compat.attention.rows import to_card
 from npu_compat.attention.scoring import Result, Scoring, needs_gradient
 from npu_compat.core import routes
 from npu_compat.torch_internals import capture
-
-# The limits for one query, from op-plugin's manual page torch_npu-npu_fused_infer_attention_score.md.
-_ALIGNMENT = 16
-_MAX_HEAD_SIZE = 512
-_MAX_PAGE_SIZE = 512
-_MAX_PAGED_ELEMENTS = 2**31  # From the page of its v2: the count must fit an int32.
-_MAX_GROUP = 64
-_MAX_KEYS = 262_144
-_MAX_BATCH = 65_536
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring, longest: int) -> bool:
@@ -35,11 +27,11 @@ def fits(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring, longest
         and not scoring.dropout
         and scoring.alibi_slopes is None
         and scoring.sinks is None
-        and size == v.shape[-1] <= _MAX_HEAD_SIZE
-        and size % _ALIGNMENT == 0
-        and q.shape[heads] <= _MAX_GROUP * k.shape[heads]
-        and longest <= _MAX_KEYS
-        and len(q) <= _MAX_BATCH
+        and size == v.shape[-1] <= limits.DECODE_HEAD_SIZE
+        and size % limits.DECODE_ALIGNMENT == 0
+        and q.shape[heads] <= limits.DECODE_HEADS_IN_A_GROUP * k.shape[heads]
+        and longest <= limits.DECODE_KEYS
+        and len(q) <= limits.DECODE_BATCH
         and hasattr(torch.ops.npu, "npu_fused_infer_attention_score")
     )
 
@@ -47,7 +39,11 @@ def fits(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring, longest
 def takes_pages(cache: Tensor) -> bool:
     """Whether the operator reads this [pages, page size, N, D] cache in place."""
     page_size = cache.shape[1]
-    return page_size <= _MAX_PAGE_SIZE and page_size % _ALIGNMENT == 0 and cache.numel() < _MAX_PAGED_ELEMENTS
+    return (
+        page_size <= limits.DECODE_PAGE_SIZE
+        and page_size % limits.DECODE_ALIGNMENT == 0
+        and cache.numel() < limits.DECODE_PAGED_ELEMENTS
+    )
 
 
 def attend(
@@ -90,7 +86,7 @@ class PaddedKeys:
         self.longest = max(self.lengths)
         stride = ranges[1].start - ranges[0].start if len(ranges) > 1 else self.longest
         is_regular = all(rows.start == ranges[0].start + n * stride for n, rows in enumerate(ranges))
-        self._stride = stride if is_regular and self.longest <= stride <= _MAX_KEYS else None
+        self._stride = stride if is_regular and self.longest <= stride <= limits.DECODE_KEYS else None
 
     def _is_in_place(self, keys: Tensor) -> bool:
         end = self._ranges[0].start + len(self._ranges) * (self._stride or 0)
@@ -121,9 +117,8 @@ def _padded_keys(pattern: Pattern, queries: int, device: torch.device) -> Padded
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring, with_lse: bool) -> Result | None:
     """None unless this is a decoding step that the operator takes."""
-    if len(q) != len(pattern.samples) or (padded := _padded_keys(pattern, len(q), q.device)) is None:
-        return None
-    if not (fits(q, k, v, "TND", scoring, padded.longest) and padded.is_cheap(k)):
+    padded = _padded_keys(pattern, len(q), q.device) if len(q) == len(pattern.samples) else None
+    if padded is None or not (fits(q, k, v, "TND", scoring, padded.longest) and padded.is_cheap(k)):
         return None
     if k.is_contiguous() != v.is_contiguous():  # `padded.of` must lay both out in the same way.
         k, v = k.contiguous(), v.contiguous()

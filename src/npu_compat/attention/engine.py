@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_compat.attention import batched, chunked, decode, key_ranges, operators, packed
+from npu_compat.attention import batched, chunked, decode, key_ranges, packed, training_operator
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band, Pattern, batch_samples
 from npu_compat.attention.plan import Unplannable, plan
 from npu_compat.attention.rows import RangesOnCard, Unpadded, to_card
@@ -28,10 +28,10 @@ def attend_packed(
 ) -> Result:
     """Attention over [T, N, D] inputs."""
     with without_autocast(q):
-        reason = operators.fallback_reason(q, k, v, "TND", scoring) or plan_reason(pattern, scoring)
+        reason = training_operator.fallback_reason(q, k, v, "TND", scoring) or plan_reason(pattern, scoring)
         if reason is None and plan(pattern).launches:
-            arguments = (q, k, v, pattern, scoring, with_lse)
-            return (not unpadded and decode.attend_packed(*arguments)) or packed.attend(*arguments, unpadded)
+            decoded = decode.attend_packed(q, k, v, pattern, scoring, with_lse) if unpadded is None else None
+            return decoded or packed.attend(q, k, v, pattern, scoring, with_lse, unpadded)
         if unpadded is None:
             out, lse = attend_packed_unfused(q, k, v, pattern, scoring, reason)
         else:
@@ -62,7 +62,9 @@ def attend_batch(
     axis = layout.index("S")
     sample = (0, q.shape[axis], 0, k.shape[axis])
     with without_autocast(q):
-        reason = operators.fallback_reason(q, k, v, layout, scoring) or _alibi_reason(scoring, band.trim(sample))
+        reason = training_operator.fallback_reason(q, k, v, layout, scoring) or _alibi_reason(
+            scoring, band.trim(sample)
+        )
         if reason is None and q.numel() and k.numel():
             return batched.attend(q, k, v, layout, band, scoring, with_lse)
         q, k, v = (tensor.transpose(axis, 2) for tensor in (q, k, v))
@@ -98,7 +100,9 @@ def attend_masked(
         if pattern.spans:
             mask = masked_by(mask, _ranges(pattern, batch, queries, keys, q.device).dense())
             one_row = one_row._replace(band=FULL)
-        reason = operators.fallback_reason(q, k, v, "BNSD", scoring) or _alibi_reason(scoring, (0, queries, 0, keys))
+        reason = training_operator.fallback_reason(q, k, v, "BNSD", scoring) or _alibi_reason(
+            scoring, (0, queries, 0, keys)
+        )
         reason = reason or (None if is_bool else "an additive mask")
         if reason or not (q.numel() and k.numel()):
             out, lse = _attend_unfused(q, k, v, one_row, scoring, mask, reason)

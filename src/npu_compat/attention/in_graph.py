@@ -43,7 +43,8 @@ def attend(
         end = torch.minimum(end, own + (band.right + 1))
     key = torch.arange(k.shape[2], dtype=own.dtype, device=q.device)
     mask = (key >= first[:, None, :, None]) & (key < end[:, None, :, None])
-    if (slopes := scoring.alibi_slopes) is not None:
+    slopes = scoring.alibi_slopes
+    if slopes is not None:
         mask = engine.masked_by(-slopes[..., None] * (key - own[:, None, :, None]).abs(), mask)
     return engine.attend_masked(q, k, v, mask, None, scoring._replace(alibi_slopes=None), lse)
 
@@ -67,7 +68,8 @@ def attend_packed(
     # Padding may hold anything, and a weight of zero does not hide a NaN.
     q = q.masked_fill(is_padding[:, None, None], 0)
     k, v = (each.masked_fill((key >= k_bounds[-1])[:, None, None], 0) for each in (k, v))
-    if (slopes := scoring.alibi_slopes) is not None:
+    slopes = scoring.alibi_slopes
+    if slopes is not None:
         scoring = scoring._replace(alibi_slopes=slopes[:, None] if slopes.dim() == 1 else slopes[sample].T)
     q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
     out, lse = attend(q, k, v, first[None], own[None], end.masked_fill(is_padding, 0)[None], band, scoring, with_lse)

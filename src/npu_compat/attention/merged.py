@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from npu_compat.attention import operators
+from npu_compat.attention import training_operator
 from npu_compat.attention.plan import Launch
 from npu_compat.attention.rows import PlacedPlan, joined
 from npu_compat.attention.scoring import Scoring
@@ -23,8 +23,8 @@ from npu_compat.attention.scoring import Scoring
 _LOWEST = torch.finfo(torch.float32).min
 
 
-def _call(launch: Launch, scoring: Scoring) -> operators.Call:
-    return operators.Call("TND", scoring, launch.band, (launch.q_ends, launch.k_ends))
+def _call(launch: Launch, scoring: Scoring) -> training_operator.Call:
+    return training_operator.Call("TND", scoring, launch.band, (launch.q_ends, launch.k_ends))
 
 
 class MergedAttention(torch.autograd.Function):
@@ -88,7 +88,7 @@ def gradients(
     for placed, dropout_state in zip(plan.launches, dropout_states, strict=True):
         queries, keys = placed.queries, placed.keys
         top, total = (placed.in_operator_order(queries.of(each)) for each in (row_max, row_sum))
-        forward = operators.Forward(queries.of(out), top, total, *dropout_state)
+        forward = training_operator.Forward(queries.of(out), top, total, *dropout_state)
         own = queries.of(q), keys.of(k), keys.of(v)
         shares = _call(placed.launch, scoring).backward(*own, queries.of(grad), forward)
         if len(plan.launches) == 1 and own[0] is q and own[1] is k:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npu_compat.attention import operators
+from npu_compat.attention import training_operator
 from npu_compat.attention.merged import MergedAttention
 from npu_compat.attention.pattern import Pattern
 from npu_compat.attention.plan import Launch, Plan
@@ -26,18 +26,20 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring, with_lse: bool, unpadded: Unpadded | None
 ) -> Result:
     plan = placed_plan(pattern, len(q), unpadded, q.device)
-    q, k = operators.widened(q, k, v)
+    q, k = training_operator.widened(q, k, v)
     if plan.merged:
         out, lse = MergedAttention.apply(q, k, v, scoring.sinks, plan, scoring._replace(sinks=None))
         return out, lse.T if with_lse else None
     outs, lses = [], []
     for placed in plan.launches:
         launch = placed.launch
-        call = operators.Call("TND", _for_launch(scoring, pattern, launch), launch.band, (launch.q_ends, launch.k_ends))
+        call = training_operator.Call(
+            "TND", _for_launch(scoring, pattern, launch), launch.band, (launch.q_ends, launch.k_ends)
+        )
         forward = call.forward(placed.queries.of(q), placed.keys.of(k), placed.keys.of(v))
         outs.append(forward.out)
         if with_lse:
-            lses.append(placed.by_row(operators.log_sum_exp(forward)))
+            lses.append(placed.by_row(training_operator.log_sum_exp(forward)))
     return _in_query_order(outs, plan, 0), _in_query_order(lses, plan, math.inf).T if with_lse else None
 
 

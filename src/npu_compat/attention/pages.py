@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from npu_compat.attention import checks, decode, host_copies, operators
+from npu_compat.attention import checks, decode, host_copies, training_operator
 from npu_compat.attention.rows import to_card
 from npu_compat.attention.scoring import Result, Scoring
 
@@ -53,7 +53,7 @@ class Pages:
             and k.is_contiguous()
             and v.is_contiguous()
             and decode.takes_pages(k)
-            and operators.fallback_reason(q, k, v, "BSND", scoring) is None
+            and training_operator.fallback_reason(q, k, v, "BSND", scoring) is None
             and decode.fits(q, k, v, "BSND", scoring, max(self._lengths))
         ):
             return decode.attend(q, k, v, "BSND", scoring, with_lse, lengths=self._lengths, block_table=self._table)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from npu_compat.attention import engine, merged, operators
+from npu_compat.attention import engine, merged, training_operator
 from npu_compat.attention.pattern import Pattern
 from npu_compat.attention.plan import plan
 from npu_compat.attention.rows import STATISTICS_LANES, placed_plan
@@ -57,7 +57,7 @@ class Passes(NamedTuple):
             if not self._is_one_fused_pass(q, k, v):
                 return self._by_recomputing(grad, (q, k, v), out, lse, random_state)
             fused = self._fused_packed if self.layout == "TND" else self._fused_batch
-            shares = fused(grad, *operators.widened(q, k, v), v, out, lse)
+            shares = fused(grad, *training_operator.widened(q, k, v), v, out, lse)
             return [share[..., : like.shape[-1]] for share, like in zip(shares, inputs, strict=True)]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,7 @@ class Passes(NamedTuple):
         if self.bias is not None or self.scoring.dropout or self.scoring.alibi_slopes is not None:
             return False
         with torch.enable_grad():  # The operator's limits are narrower in training.
-            if operators.fallback_reason(q.detach().requires_grad_(), k, v, self.layout, self.scoring):
+            if training_operator.fallback_reason(q.detach().requires_grad_(), k, v, self.layout, self.scoring):
                 return False
         if self.layout == "TND":
             return not engine.plan_reason(self.pattern, self.scoring) and bool(plan(self.pattern).launches)
@@ -95,8 +95,8 @@ class Passes(NamedTuple):
         masked_rows, queries, unseen, keys = band.trim((0, q.shape[1], 0, k.shape[1]))
         q, grad, out = (tensor[:, masked_rows:] for tensor in (q, grad, out))
         row_max = lse[:, :, masked_rows:, None].repeat(1, 1, 1, STATISTICS_LANES)
-        forward = operators.Forward(out, row_max, torch.ones_like(row_max), out.new_empty(0), 0, 0, 0)
-        call = operators.Call("BSND", self.scoring, band.within(queries - masked_rows, keys - unseen))
+        forward = training_operator.Forward(out, row_max, torch.ones_like(row_max), out.new_empty(0), 0, 0, 0)
+        call = training_operator.Call("BSND", self.scoring, band.within(queries - masked_rows, keys - unseen))
         shares = call.backward(q, k[:, unseen:], v[:, unseen:], grad, forward)
         return [
             torch.nn.functional.pad(share, (0, 0, 0, 0, skipped, 0)) if skipped else share

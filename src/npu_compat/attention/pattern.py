@@ -70,7 +70,6 @@ class Pattern(NamedTuple):
             first = last
 
 
-@functools.lru_cache(CACHED_PATTERNS)
 def batch_samples(batch: int, queries: int, keys: int) -> tuple[Sample, ...]:
     """The rows of a batch, laid end to end."""
     return tuple((row * queries, (row + 1) * queries, row * keys, (row + 1) * keys) for row in range(batch))

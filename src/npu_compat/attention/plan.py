@@ -25,11 +25,9 @@ from collections.abc import Collection, Iterator
 from itertools import accumulate, starmap
 from typing import NamedTuple
 
+from npu_compat.ascend import limits
 from npu_compat.attention.pattern import CACHED_PATTERNS, CAUSAL, UNBOUNDED, Band, Pattern, PlacedSpan
 
-# From op-plugin's manual page torch_npu-npu_fusion_attention.md, which says both 1K and 2K sequences.
-MAX_SEQUENCES = 1024
-MAX_TOKENS = 1_000_000
 # A sample's keys are copied for each piece that it is cut into. All copies stay within this multiple of the keys.
 KEY_BUDGET = 4
 _NO_MORE_SPANS = (sys.maxsize, sys.maxsize)
@@ -66,10 +64,10 @@ class _Pass:
     def launches(self) -> Iterator[Launch]:
         first = 0
         while first < len(self._rows[0]):
-            ends = [list(accumulate(lengths[first : first + MAX_SEQUENCES])) for lengths in self._lengths]
-            count = min(bisect.bisect_right(each, MAX_TOKENS) for each in ends)
+            ends = [list(accumulate(lengths[first : first + limits.ATTENTION_SEQUENCES])) for lengths in self._lengths]
+            count = min(bisect.bisect_right(each, limits.ATTENTION_TOKENS) for each in ends)
             if not count:
-                raise Unplannable(f"a sequence of over {MAX_TOKENS:,} tokens")
+                raise Unplannable(f"a sequence of over {limits.ATTENTION_TOKENS:,} tokens")
             own = slice(first, first + count)
             band = self._band.within(*(max(lengths[own]) for lengths in self._lengths))
             yield Launch(band, self._rows[0][own], self._rows[1][own], ends[0][:count], ends[1][:count])
@@ -158,7 +156,8 @@ def _span_passes_alone(pattern: Pattern) -> list[_Pass]:
     else:
         keys = [range(max(k_start, start + shift - left), end + shift) for start, end, k_start, shift in placed]
     spans = _Pass(Band(left), list(starmap(range, pattern.spans)), keys)
-    if not (long := _longer_than_the_window(pattern, left)):
+    long = _longer_than_the_window(pattern, left)
+    if not long:
         return [spans]
     tails = [range(start + left + 1, end) for start, end, _, _ in long]
     return [spans, _Pass(Band(), tails, [range(start + shift, end + shift) for start, end, _, shift in long])]

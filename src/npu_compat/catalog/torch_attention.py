@@ -8,17 +8,19 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.attention.sdpa:apply",
         "`scaled_dot_product_attention` gives CUDA's answer for every mask and shape, and fuses masks that only hide.",
+        deferred=True,
     ),
     Patch(
         "attention-operators",
         "torch",
-        "patches.attention.operators:apply",
+        "patches.attention.aten_operators:apply",
         "ATen's flash and efficient attention operators, `varlen_attn` and context parallelism run on the engine.",
+        deferred=True,
     ),
     Patch(
         "sdpa-dtensor-inference",
         "torch.distributed.tensor",
-        "patches.attention.sdpa_sharded:serve_inference_mode",
+        "patches.attention.sdpa:serve_sharded_inference",
         "Attention on DTensors is fused, and context parallelism is right, under `torch.inference_mode()` too.",
     ),
     Patch(

@@ -172,7 +172,7 @@ def test_a_bias_keeps_no_scores_for_backward():
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_what_torch_npu_fuses_rightly_is_left_to_it(is_causal, mode):
-    from npu_compat.patches.attention.sdpa import native
+    from npu_compat.patches.attention.sdpa_native import attend as native
 
     q, launched = tensors([SHAPE])[0], []
     for function in (native, sdpa):

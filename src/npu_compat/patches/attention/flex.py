@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as upstream
 
-from npu_compat.attention import stripes
 from npu_compat.attention.tracing import is_tracing_one_graph, never_traced
 from npu_compat.core.edits import Edits
-from npu_compat.patches.attention import flex_graphs, flex_routes
-from npu_compat.patches.attention.flex_masks import indices_for
-from npu_compat.patches.attention.flex_mods import RecordedMod
+from npu_compat.patches.attention import flex_graphs
 
 
 def apply(edits: Edits) -> None:
@@ -71,6 +67,8 @@ def _attend(
     *,
     return_aux: Any = None,
 ) -> Any:
+    from npu_compat.patches.attention import flex_routes
+
     if return_lse and return_aux is not None:
         raise ValueError("pass either return_lse or return_aux, not both")
     with_lse, with_top = return_lse or bool(return_aux and return_aux.lse), bool(return_aux and return_aux.max_scores)
@@ -88,6 +86,8 @@ def _create_block_mask(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @never_traced
     def in_stripes(*args: Any, **kwargs: Any) -> Any:
+        from npu_compat.patches.attention import flex_masks
+
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
@@ -97,21 +97,8 @@ def _create_block_mask(original: Callable[..., Any]) -> Callable[..., Any]:
         size = given["BLOCK_SIZE"]
         height, width = (size, size) if isinstance(size, int) else size
         leading, lengths = (given["B"] or 1, given["H"] or 1), (given["Q_LEN"], given["KV_LEN"])
-        partial, full = _blocks(RecordedMod(given["mask_mod"], device), leading, lengths, height, width, device)
+        partial, full = flex_masks.blocks_under(given["mask_mod"], leading, lengths, height, width, device)
         blocks = (partial, full) if given.get("separate_full_blocks", True) else (partial | full, None)
         return upstream._create_sparse_block_from_block_mask(blocks, given["mask_mod"], lengths, height, width)
 
     return create_block_mask
-
-
-@torch.no_grad()
-def _blocks(
-    mod: RecordedMod, leading: tuple[int, int], lengths: tuple[int, int], height: int, width: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Which blocks are partly visible, and which fully. torch's own function builds the whole mask at once."""
-    parts = []
-    for rows in stripes.cut(lengths[0], math.prod(leading) * lengths[1], height):
-        visible = mod.over(indices_for(mod, *leading, rows, slice(0, lengths[1]), device))
-        parts.append(upstream._convert_mask_to_block_mask(visible, height, width, separate_full_blocks=True))
-    partial, full = (torch.cat(each, 2).expand(*leading, -1, -1) for each in zip(*parts, strict=True))
-    return partial, full

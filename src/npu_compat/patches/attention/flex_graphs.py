@@ -17,8 +17,7 @@ from torch._higher_order_ops.flex_attention import flex_attention, flex_attentio
 from torch.nn.attention import flex_attention as upstream
 
 from npu_compat.core.edits import Edits
-from npu_compat.patches.attention import flex_routes
-from npu_compat.patches.attention.operators import as_python_code
+from npu_compat.patches.attention.aten_operators import as_python_code
 
 _BLOCK_LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 _LOG2_E = 1 / math.log(2)  # The operator counts its statistics in base 2.
@@ -41,6 +40,8 @@ def _attend(
     with_top: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`blocks` is ``BlockMask.as_tuple()``. Tracing has made the captured tensors the functions' last arguments."""
+    from npu_compat.patches.attention import flex_routes
+
     block_mask = SimpleNamespace(
         **dict(zip(_BLOCK_LISTS, blocks[2:], strict=False)),
         shape=blocks[:2],

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import flex_attention as upstream
 
 from npu_compat.attention import host_copies, stripes
 from npu_compat.attention.key_ranges import Shape
@@ -26,15 +28,14 @@ class FlexMask:
     def __init__(self, block_mask: Any, q: Tensor, keys: int) -> None:
         self._shape, self._heads, self._device = Shape(len(q), q.shape[2], keys), q.shape[1], q.device
         self._block_size, self.mod = tuple(block_mask.BLOCK_SIZE), RecordedMod(block_mask.mask_mod, q.device)
-        lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
-        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
-        self._lists = lists
+        self._lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
+        self._lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
         self._is_read = not capture.is_capturing()
         if not self._is_read:  # A graph must follow the mask from one replay to the next, so it stays on the card.
             return
         is_compared = [not t.is_floating_point() and t.numel() <= _COMPARED_ENTRIES for t in self.mod.captured]
         compared = [tensor for tensor, wanted in zip(self.mod.captured, is_compared, strict=True) if wanted]
-        self._copies = host_copies.read([*lists, *compared])
+        self._copies = host_copies.read([*self._lists, *compared])
         self._stamps = [
             tensor.dtype if wanted else host_copies.once(tensor, _stamp)
             for tensor, wanted in zip(self.mod.captured, is_compared, strict=True)
@@ -105,6 +106,19 @@ class FlexMask:
 def _known_under(key: Hashable) -> list[PreparedMask | None]:
     """A place for what is recognised, which equal masks share. It holds none of the user's tensors."""
     return []
+
+
+@torch.no_grad()
+def blocks_under(
+    mask_mod: Any, leading: tuple[int, int], lengths: tuple[int, int], height: int, width: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Which blocks are partly visible, and which fully. torch's own function builds the whole mask at once."""
+    mod, parts = RecordedMod(mask_mod, device), []
+    for rows in stripes.cut(lengths[0], math.prod(leading) * lengths[1], height):
+        visible = mod.over(indices_for(mod, *leading, rows, slice(0, lengths[1]), device))
+        parts.append(upstream._convert_mask_to_block_mask(visible, height, width, separate_full_blocks=True))
+    partial, full = (torch.cat(each, 2).expand(*leading, -1, -1) for each in zip(*parts, strict=True))
+    return partial, full
 
 
 def indices_for(mod: RecordedMod, batch: int, heads: int, rows: slice, keys: slice, device: Any) -> list[Tensor]:

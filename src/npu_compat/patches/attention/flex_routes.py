@@ -50,10 +50,8 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, enable_gqa: bool)
         raise ValueError(f"key has batch size {len(k)}, which does not broadcast to the {len(q)} of query")
     if block_mask is not None:
         checks.same_device("block_mask", block_mask.kv_num_blocks, q)
-        lengths, is_one_block = (
-            (q.shape[2], k.shape[2]),
-            min(block_mask.BLOCK_SIZE) >= upstream._LARGE_SPARSE_BLOCK_SIZE,
-        )
+        lengths = (q.shape[2], k.shape[2])
+        is_one_block = min(block_mask.BLOCK_SIZE) >= upstream._LARGE_SPARSE_BLOCK_SIZE
         if tuple(block_mask.shape[-2:]) != lengths and not is_one_block:
             raise ValueError(f"block_mask was created for the lengths {tuple(block_mask.shape[-2:])}, not {lengths}")
     return (q, k, v) if len(k) == len(q) else (q, k.expand(len(q), -1, -1, -1), v.expand(len(q), -1, -1, -1))
@@ -63,15 +61,18 @@ def _route(
     q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scoring: Scoring, with_lse: bool, with_top: bool
 ) -> tuple[Tensor, Any, Any]:
     mask = None if block_mask is None else FlexMask(block_mask, q, k.shape[2])
-    mod = score_mod and RecordedMod(score_mod, q.device, torch.promote_types(q.dtype, torch.float32))
-    mod = None if mod is None or mod.is_identity else mod  # transformers always passes a score_mod.
-    if mod:
+    mod = None
+    if score_mod is not None:
+        recorded = RecordedMod(score_mod, q.device, torch.promote_types(q.dtype, torch.float32))
+        mod = None if recorded.is_identity else recorded  # transformers always passes a score_mod.
+    if mod is not None:
         reason = "a score_mod"
     elif with_top:
         reason = "max_scores"
-    elif (found := mask and mask.prepared()) or not mask:
-        return *_fused(q, k, v, found, scoring, with_lse), None
     else:
+        recognised = None if mask is None else mask.prepared()
+        if mask is None or recognised is not None:
+            return *_fused(q, k, v, recognised, scoring, with_lse), None
         irregular = "a mask_mod that is not made of documents, a window and prefixes"
         reason = "a block mask in a captured graph" if capture.is_capturing() else irregular
     routes.ATTENTION["flex_attention in tiles"] += 1

@@ -21,7 +21,7 @@ def apply(edits: Edits) -> None:
 
 
 def allow_constructors(edits: Edits) -> None:
-    """torch_npu up to 2.8 refuses every nested tensor, although the jagged layout needs only ordinary operators."""
+    # Compat: torch < 2.9. Its torch_npu refuses every nested tensor, though jagged ones need only ordinary operators.
     refusing = [name for name in ("nested_tensor", "as_nested_tensor") if _is_refusing(getattr(torch.nested, name))]
     if not refusing:
         raise Skip("this torch_npu does not refuse nested tensors")
@@ -67,12 +67,12 @@ def _attend(
 
     from npu_compat.attention import checks, engine, top_left
     from npu_compat.attention.pattern import Pattern
-    from npu_compat.patches.attention.sdpa_routes import are_plain
+    from npu_compat.torch_internals.modes import can_read_values
 
     has_heads = query.dim() == 4
     q, k, v = (x.transpose(1, 2).values() if has_heads else x.values()[:, None] for x in (query, key, value))
     q, k, v = checks.inputs(q, k, v, "TND", ("query", "key", "value"))
-    if are_plain(q, k, v):
+    if can_read_values(q, k, v):
         queries, keys, values = map(_ranges, (query, key, value))
         if keys != values or len(queries) != len(keys):
             raise ValueError("key and value must have the same offsets and lengths, and as many samples as query")

@@ -6,36 +6,41 @@ and calls from C++ arrive too.
 
 from __future__ import annotations
 
-import functools
-import warnings
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher
+from npu_compat.patches.attention import sdpa_native
+from npu_compat.patches.attention.sdpa_native import OPERATOR
+from npu_compat.torch_internals import registry
+from npu_compat.torch_internals.cards import on_card
 
-OPERATOR: Any = torch.ops.aten.scaled_dot_product_attention.default
-_KEYS: Any = torch._C.DispatchKey
-_AFTER_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(_KEYS.BackendSelect)
-_AUTOCAST = torch._C.DispatchKeySet(_KEYS.AutocastPrivateUse1)
-# op-plugin's ScaledDotProductAttentionKernelNpuOpApi.cpp builds the score matrix for larger heads, and for float32
-# heads that are not a multiple of 4. It passes on 2,048 heads, but npu_fusion_attention's manual allows only 256.
-MAX_HEAD_SIZE, MAX_HEADS, FLOAT32_ALIGNMENT = 512, 256, 4
-
-# torch_npu registers one kernel for this key and for autograd's. The operators that it calls record the gradient.
-native = functools.partial(OPERATOR._op_dk, _KEYS.PrivateUse1)
+_TORCH_RING = "torch.distributed.tensor.experimental._context_parallel._attention"
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 
 
 def apply(edits: Edits) -> None:
-    library = dispatcher.library_until_undone(edits, "aten")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that kernels are being replaced.
-        library.impl(OPERATOR, _under_autocast, "AutocastPrivateUse1")
-        library.impl(OPERATOR, attend, "AutogradPrivateUse1")
-        # Inference mode skips autograd's key. torch_npu's own key must keep its kernel, which `native` calls.
-        library.impl(OPERATOR, _without_autograd, "BackendSelect", with_keyset=True)
+    registry.add_kernel(edits, OPERATOR, registry.AUTOCAST, _under_autocast, replaces=True)
+    registry.add_kernel(edits, OPERATOR, registry.AUTOGRAD, attend, replaces=True)
+    # Inference mode skips autograd's key. The device's key must keep torch_npu's kernel, which `sdpa_native` calls.
+    registry.wrap_key(edits, OPERATOR, registry.BACKEND_SELECT, lambda _, /, *args, **kwargs: attend(*args, **kwargs))
+
+
+def serve_sharded_inference(edits: Edits) -> None:
+    """In inference mode DTensor gets the call before any kernel, and would expand it with only its local mask."""
+    from torch.distributed.tensor import DTensor
+
+    def handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (attend if on_card(args[0]) else operator.decompose)(*args, **kwargs)
+
+    edits.set_item(DTensor._op_dispatcher._custom_op_handlers, OPERATOR, handler)
+    # torch 2.10's context_parallel goes back to the table that it saw at import, which torch_npu has since replaced.
+    earlier = getattr(sys.modules.get(_TORCH_RING), "exitsing_custom_ops", None)
+    if earlier is not None:
+        edits.set_item(earlier, OPERATOR, handler)
 
 
 def attend(
@@ -49,45 +54,12 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if mask is None and type(q) is Tensor and dropout < 1 and fits_native(q, k, v) and not wants_math(q, k, v):
-        return native(q, k, v, None, dropout, is_causal, scale=scale, enable_gqa=enable_gqa)
+    is_plain = mask is None and type(q) is Tensor and dropout < 1
+    if is_plain and sdpa_native.fits(q, k, v) and not sdpa_native.wants_math(q, k, v):
+        return sdpa_native.attend(q, k, v, None, dropout, is_causal, scale=scale, enable_gqa=enable_gqa)
     from npu_compat.patches.attention import sdpa_routes
 
     return sdpa_routes.attend(q, k, v, mask, dropout, is_causal, scale)
-
-
-def fits_native(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether torch_npu hands these to the fused operator, and that operator takes them."""
-    if not q.dim() == k.dim() == v.dim() == 4:
-        return False
-    (batch, heads, queries, size), (rows, groups, keys, key_size), value_size = q.shape, k.shape, v.shape[3]
-    return (
-        min(batch, groups, queries, keys) > 0
-        and batch == rows
-        and v.shape[:3] == k.shape[:3]
-        and 0 < heads <= MAX_HEADS
-        and heads % groups == 0
-        and 0 < value_size <= size == key_size <= MAX_HEAD_SIZE
-        and (q.element_size() == 2 or size % FLOAT32_ALIGNMENT == value_size % FLOAT32_ALIGNMENT == 0)
-    )
-
-
-def wants_math(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Callers allow only the math backend when they need second derivatives, which no fused operator has."""
-    backends = torch.backends.cuda
-    return (
-        not backends.flash_sdp_enabled()
-        and not backends.mem_efficient_sdp_enabled()
-        and backends.math_sdp_enabled()
-        and torch.is_grad_enabled()
-        and (q.requires_grad or k.requires_grad or v.requires_grad)
-    )
-
-
-def _without_autograd(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if keys.has(_KEYS.PrivateUse1) and not keys.has(_KEYS.Meta):
-        return attend(*args, **kwargs)
-    return OPERATOR.redispatch(keys & _AFTER_BACKEND_SELECT, *args, **kwargs)
 
 
 def _under_autocast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any, **options: Any) -> Tensor:
@@ -103,4 +75,4 @@ def _under_autocast(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None,
 
 
 def _is_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point() and tensor.device.type == "npu"
+    return tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point() and on_card(tensor)

@@ -11,20 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from npu_compat.ascend import chips
+from npu_compat.ascend import chips, limits
 from npu_compat.attention import checks, dense_masks, engine, host_copies, top_left
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL, Pattern
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
 from npu_compat.core.versions import release_of
-from npu_compat.patches.attention import sdpa, sdpa_sharded
-from npu_compat.torch_internals import capture
+from npu_compat.patches.attention import sdpa_native, sdpa_sharded
+from npu_compat.torch_internals.modes import can_read_values
 
 # A mask of the keys alone is repeated for each query up to this many bytes. Beyond that, one read is cheaper.
 _REPEATED_MASK_BYTES = 1 << 22
-_FIRST_TO_ZERO_MASKED_ROWS = (2, 13)  # This torch_npu passes inner_precise=2, if there is more than one query.
-_COMPRESSED_MASK_SIZE, _TOP_LEFT_CAUSAL_MODE = 2048, 2  # From npu_fusion_attention's manual.
+# Compat: torch < 2.13. Only from then on does torch_npu pass inner_precise=2, if there is more than one query.
+_FIRST_TO_ZERO_MASKED_ROWS = (2, 13)
+_TOP_LEFT_CAUSAL_MODE = 2  # From npu_fusion_attention's manual.
 
 
 class SdpaOptions(NamedTuple):
@@ -51,7 +52,9 @@ def attend(
     if mask is not None:
         mask = _four_dimensional(mask, batch, (heads, q.shape[-2], k.shape[-2]))
     q, k, v = (_batched(tensor, batch, count) for tensor, count in ((q, heads), (k, groups), (v, groups)))
-    if heads == groups > sdpa.MAX_HEADS and (mask is None or len(mask) == len(q) == 1 or mask.shape[:2] == (1, 1)):
+    if heads == groups > limits.ATTENTION_HEADS and (
+        mask is None or len(mask) == len(q) == 1 or mask.shape[:2] == (1, 1)
+    ):
         # As in [batch * heads, S, D] inputs, there are too many heads for the operator, so each becomes a row.
         q, k, v = (tensor.flatten(0, 1)[:, None] for tensor in (q, k, v))
         mask = None if mask is None else mask.flatten(0, 1)[:, None]
@@ -62,16 +65,12 @@ def attend(
 def _route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOptions) -> Tensor:
     """For BNSD inputs."""
     is_empty = not (q.numel() and k.numel() and v.numel())
-    if is_empty or q.dtype == torch.float64 or options.dropout == 1 or sdpa.wants_math(q, k, v):
+    if is_empty or q.dtype == torch.float64 or options.dropout == 1 or sdpa_native.wants_math(q, k, v):
         return _math(q, k, v, mask, options)
-    may_read = are_plain(q, k, v, mask)
-    if mask is None or not mask.is_floating_point():
-        is_repeated = mask is not None and mask.shape[1:3] == (1, 1) and q.shape[2] > 1
-        if not (may_read and is_repeated and mask.numel() * q.shape[2] > _REPEATED_MASK_BYTES):  # type: ignore[union-attr]
-            return _under_booleans(q, k, v, mask, options)
-    elif not may_read:
-        return _math(q, k, v, mask, options)
-    assert mask is not None
+    if mask is None or (mask.dtype == torch.bool and not _is_large_when_repeated(mask, q)):
+        return _under_booleans(q, k, v, mask, options)
+    if not can_read_values(q, k, v, mask):
+        return (_under_booleans if mask.dtype == torch.bool else _math)(q, k, v, mask, options)
     if needs_gradient(mask):
         return _under_bias(q, k, v, mask, options)
     found = dense_masks.recognise(mask, Shape(len(q), q.shape[2], k.shape[2]))
@@ -85,6 +84,12 @@ def _route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOp
         return in_order_of(q, out.transpose(1, 2))
     visible = mask if found.visible is None else found.visible
     return _under_booleans(q, k, v, visible, options, found.has_fully_masked_rows or options.is_causal)
+
+
+def _is_large_when_repeated(mask: Tensor, q: Tensor) -> bool:
+    is_of_keys_alone = mask.shape[1:3] == (1, 1) and q.shape[2] > 1
+    # Comparing a traced size would tie the compiled graph to it.
+    return is_of_keys_alone and can_read_values(mask) and mask.numel() * q.shape[2] > _REPEATED_MASK_BYTES
 
 
 def _highest_of_each_row(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,11 +106,16 @@ def _under_booleans(
 ) -> Tensor:
     """Reshapes the call until torch_npu's own kernel is right. Nothing is read or kept, so it can be traced."""
     (batch, heads, queries, size), keys, value_size = q.shape, k.shape[2], v.shape[3]
-    if not chips.has_fused_operators() or heads > sdpa.MAX_HEADS or max(size, value_size) > sdpa.MAX_HEAD_SIZE:
-        return (_on_engine if are_plain(q, k, v, visible) else _math)(q, k, v, visible, options)
+    if (
+        not chips.has_fused_operators()
+        or heads > limits.ATTENTION_HEADS
+        or max(size, value_size) > limits.SDPA_HEAD_SIZE
+    ):
+        return (_on_engine if can_read_values(q, k, v, visible) else _math)(q, k, v, visible, options)
     # Zeros in q and k add nothing to a score, and those in v only add channels to the output.
-    wide_value_size = value_size + -value_size % (sdpa.FLOAT32_ALIGNMENT if q.element_size() > 2 else 1)
-    wide_size = max(size + -size % (sdpa.FLOAT32_ALIGNMENT if q.element_size() > 2 else 1), wide_value_size)
+    alignment = limits.SDPA_FLOAT32_ALIGNMENT if q.element_size() > 2 else 1
+    wide_value_size = value_size + -value_size % alignment
+    wide_size = max(size + -size % alignment, wide_value_size)
     q, k, v = _widened(q, wide_size), _widened(k, wide_size), _widened(v, wide_value_size)
     if visible is None:
         out = _native(q, k, v, None, options)
@@ -121,11 +131,14 @@ def _under_booleans(
 
 def _native(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, options: SdpaOptions) -> Tensor:
     if type(q) is Tensor or hasattr(torch.ops.npu, "npu_fusion_attention_v3"):
-        return sdpa.native(q, k, v, visible, options.dropout, options.is_causal, scale=options.scale, enable_gqa=True)
-    # An older torch_npu builds its mask by calling CANN directly, which crashes on the fake tensors of a compiler.
+        return sdpa_native.attend(
+            q, k, v, visible, options.dropout, options.is_causal, scale=options.scale, enable_gqa=True
+        )
+    # Compat: torch < 2.10. Its torch_npu builds the mask by calling CANN directly, which crashes on fake tensors.
     hidden, mode = None if visible is None else ~visible, 0
     if options.is_causal:
-        hidden, mode = ~_causal(_COMPRESSED_MASK_SIZE, _COMPRESSED_MASK_SIZE, q.device), _TOP_LEFT_CAUSAL_MODE
+        size = limits.COMPRESSED_MASK_SIZE
+        hidden, mode = ~_causal(size, size, q.device), _TOP_LEFT_CAUSAL_MODE
     named = {"atten_mask": hidden, "sparse_mode": mode, "scale": options.scale, "keep_prob": 1 - options.dropout}
     return torch.ops.npu.npu_fusion_attention(q, k, v, q.shape[1], "BNSD", **named)[0]
 
@@ -179,17 +192,8 @@ def in_order_of(q: Tensor, out: Tensor) -> Tensor:
     return out.contiguous() if q.stride(1) >= q.stride(2) else out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def are_plain(*tensors: Tensor | None) -> bool:
-    """False for tensors that are traced, wrapped or being captured in a graph: their values cannot be read."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-    return not (capture.is_capturing() or torch.compiler.is_compiling()) and all(
-        tensor is None or not (is_wrapped(tensor) or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
-        for tensor in tensors
-    )
-
-
 def cast_once(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    if needs_gradient(mask) or not are_plain(mask):
+    if needs_gradient(mask) or not can_read_values(mask):
         return mask.to(dtype)
     return host_copies.once(_unexpanded(mask), _cast, dtype).expand(mask.shape)
 

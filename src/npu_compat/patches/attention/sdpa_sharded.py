@@ -1,24 +1,19 @@
 """``scaled_dot_product_attention`` on DTensors.
 
 torch's sharding rules and its ring attention for context parallelism exist only for the CUDA operators. Unless
-torch_npu brings its own, the call becomes one of those, as it does on CUDA. operators.py serves them on each card.
+torch_npu brings its own, the call becomes one of those, as it does on CUDA. `aten_operators` serves them.
 """
 
 from __future__ import annotations
 
 import math
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_compat.core.edits import Edits
-from npu_compat.patches.attention import sdpa
-
 # torch_npu 2.13 has this module, which swaps torch's ring attention for one over torch_npu's own operator.
 _TORCH_NPU_RING = "torch_npu.distributed.tensor.experimental._context_parallel"
-_TORCH_RING = "torch.distributed.tensor.experimental._context_parallel._attention"
 
 
 def takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -39,16 +34,3 @@ def attend(
         mask = mask.expand(*q.shape[:3], k.shape[2])
     efficient = torch.ops.aten._scaled_dot_product_efficient_attention
     return efficient(q, k, v, mask, True, dropout, is_causal, scale=scale)[0]
-
-
-def serve_inference_mode(edits: Edits) -> None:
-    """There DTensor gets the call before any kernel, and would expand it into matrix products with a local mask."""
-    from torch.distributed.tensor import DTensor
-
-    def handler(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (sdpa.attend if args[0].device.type == "npu" else operator.decompose)(*args, **kwargs)
-
-    edits.set_item(DTensor._op_dispatcher._custom_op_handlers, sdpa.OPERATOR, handler)
-    # torch 2.10's context_parallel goes back to the table that it saw at import, which torch_npu has since replaced.
-    if (earlier := getattr(sys.modules.get(_TORCH_RING), "exitsing_custom_ops", None)) is not None:
-        edits.set_item(earlier, sdpa.OPERATOR, handler)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.attention import operators as engine_limits
-from npu_compat.attention.plan import MAX_SEQUENCES, MAX_TOKENS
+from npu_compat.ascend.limits import ATTENTION_SEQUENCES, ATTENTION_TOKENS
+from npu_compat.attention import training_operator
 from npu_compat.selftest.checks import dense
 from npu_compat.selftest.checks.common import TOLERANCES, Setting, Yields, compare, measure, random, require_operator
 from npu_compat.selftest.results import NotApplicable
@@ -89,8 +89,8 @@ def full_mask(setting: Setting) -> Yields:
 
 def packed_limits(setting: Setting) -> Yields:
     """One launch takes as many sequences and tokens as the engine gives it. The two at its ends are compared."""
-    length = 2 if setting.is_emulated else MAX_TOKENS // MAX_SEQUENCES
-    lengths = [length] * MAX_SEQUENCES
+    length = 2 if setting.is_emulated else ATTENTION_TOKENS // ATTENTION_SEQUENCES
+    lengths = [length] * ATTENTION_SEQUENCES
     operator = _operator("TND", **_masked(3), **_ends(lengths, lengths))
 
     def among_others(*tensors: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def packed_limits(setting: Setting) -> Yields:
 
     reference = dense.attention("TND", dense.packed(lengths[:2], lengths[:2]), scale=_SCALE)
     yield from compare("", among_others, reference, dense.inputs("TND", 2 * length))
-    yield f"{MAX_SEQUENCES} sequences, {sum(lengths)} tokens"
+    yield f"{ATTENTION_SEQUENCES} sequences, {sum(lengths)} tokens"
 
 
 def odd_inputs(setting: Setting) -> Yields:
@@ -177,7 +177,7 @@ def _as_two_sequences(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def sink(setting: Setting) -> Yields:
     """A sink joins the softmax's denominator only, and has a gradient."""
     require_operator("npu_fusion_attention", "sink")
-    if not engine_limits.card().has_sinks:
+    if not training_operator.card().has_sinks:
         raise NotApplicable("sinks need CANN 8.5")
     reference = dense.attention("BSND", dense.band(19, 19), scale=_SCALE)
     inputs = {**dense.inputs("BSND", 19), "sink": random(dense.HEADS, dtype=torch.float32)}

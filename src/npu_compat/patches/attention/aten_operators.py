@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from npu_compat.core.edits import Edits
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import dispatcher, registry
 
 _OPERATORS = (
     "_flash_attention_forward",
+    "_flash_attention_forward_no_dropout_inplace",
     "_flash_attention_backward",
     "_efficient_attention_forward",
     "_efficient_attention_backward",
@@ -26,19 +27,18 @@ _OPERATORS = (
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_efficient_attention_backward",
 )
-_ONLY_IN_NEWER_TORCH = ("_flash_attention_forward_no_dropout_inplace",)
 _KEYS: Any = torch._C.DispatchKey
 
 
 def apply(edits: Edits) -> None:
-    library = dispatcher.library_until_undone(edits, "aten")
-    for name in (*_OPERATORS, *(name for name in _ONLY_IN_NEWER_TORCH if hasattr(torch.ops.aten, name))):
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "PrivateUse1"):
-            library.impl(name, functools.partial(_run, name[1:]), "PrivateUse1")
+    for name in _OPERATORS:
+        operator = dispatcher.find(name)
+        if operator is not None and not registry.has_kernel(operator, registry.NPU):
+            registry.add_kernel(edits, operator, registry.NPU, functools.partial(_run, name.removeprefix("_")))
 
 
 def _run(name: str, *args: Any, **kwargs: Any) -> Any:
-    kernel = getattr(importlib.import_module("npu_compat.patches.attention.operator_kernels"), name)
+    kernel = getattr(importlib.import_module("npu_compat.patches.attention.aten_kernels"), name)
     with as_python_code():
         return kernel(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""torch_npu's fused attention operators: what they accept, and how they are called."""
+"""npu_fusion_attention and its gradient: what they accept, and how they are called."""
 
 from __future__ import annotations
 
@@ -8,21 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_compat.ascend import limits
 from npu_compat.ascend.chips import has_fused_operators, takes
 from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
-from npu_compat.attention.plan import MAX_TOKENS
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
 from npu_compat.core.versions import release_of
 from npu_compat.torch_internals import capture
 
-# The limits are from op-plugin's manual page torch_npu-npu_fusion_attention.md, unless another source is named.
-_MAX_HEADS = 256
-_MAX_HEAD_SIZE = 768
-_MAX_PACKED_TRAINING_HEAD_SIZE = 512  # CANN ops-transformer, flash_attention_score_grad/docs.
-_MAX_ALIBI_HEAD_SIZE = 512  # CANN ops-transformer, aclnnFlashAttentionScoreV2.md.
-_MAX_BATCH = 2_000_000
-_COMPRESSED_MASK_SIZE = 2048
 _FIRST_CANN_WITH_SINKS = (8, 5)
 _FULL_MASK_MODE, _CAUSAL_MODE, _BAND_MODE = 1, 3, 4
 _PSE_HOLDS_SLOPES = 2  # A pse_type of CANN's aclnnFlashAttentionScoreV2.
@@ -61,21 +54,27 @@ def fallback_reason(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scori
         return "sinks before CANN 8.5 and torch_npu's release 7.3"
     if scoring.alibi_slopes is not None and (not card().has_alibi or needs_gradient(scoring.alibi_slopes)):
         return "ALiBi slopes that are trained" if card().has_alibi else "ALiBi in this torch_npu"
-    if q.shape[layout.index("N")] > _MAX_HEADS:
-        return f"over {_MAX_HEADS} heads"
-    largest = _MAX_PACKED_TRAINING_HEAD_SIZE if layout == "TND" and needs_gradient(q, k, v) else _MAX_HEAD_SIZE
-    if scoring.alibi_slopes is not None and max(q.shape[-1], v.shape[-1]) > _MAX_ALIBI_HEAD_SIZE:
-        return f"ALiBi with head sizes over {_MAX_ALIBI_HEAD_SIZE}"
-    if max(q.shape[-1], v.shape[-1]) > largest:
+    if q.shape[layout.index("N")] > limits.ATTENTION_HEADS:
+        return f"over {limits.ATTENTION_HEADS} heads"
+    head_size = max(q.shape[-1], v.shape[-1])
+    if scoring.alibi_slopes is not None and head_size > limits.ATTENTION_ALIBI_HEAD_SIZE:
+        return f"ALiBi with head sizes over {limits.ATTENTION_ALIBI_HEAD_SIZE}"
+    largest = limits.ATTENTION_HEAD_SIZE
+    if layout == "TND" and needs_gradient(q, k, v):
+        largest = limits.ATTENTION_PACKED_TRAINING_HEAD_SIZE
+    if head_size > largest:
         return f"head sizes over {largest}"
-    if layout != "TND" and (max(t.shape[layout.index("S")] for t in (q, k)) > MAX_TOKENS or len(q) > _MAX_BATCH):
-        return f"over {MAX_TOKENS:,} tokens in a row, or over {_MAX_BATCH:,} rows"
+    if layout != "TND":
+        axis = layout.index("S")
+        if max(q.shape[axis], k.shape[axis]) > limits.ATTENTION_TOKENS or len(q) > limits.ATTENTION_BATCH:
+            return f"over {limits.ATTENTION_TOKENS:,} tokens in a row, or over {limits.ATTENTION_BATCH:,} rows"
     return None
 
 
 def widened(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The operator takes no values wider than the keys. Zeros add nothing to a score."""
-    if (missing := v.shape[-1] - k.shape[-1]) <= 0:
+    missing = v.shape[-1] - k.shape[-1]
+    if missing <= 0:
         return q, k
     return torch.nn.functional.pad(q, (0, missing)), torch.nn.functional.pad(k, (0, missing))
 
@@ -86,7 +85,7 @@ _compressed_masks: dict[torch.device, Tensor] = {}
 def _compressed_mask(device: torch.device) -> Tensor:
     if device in _compressed_masks:
         return _compressed_masks[device]
-    size = (_COMPRESSED_MASK_SIZE, _COMPRESSED_MASK_SIZE)
+    size = (limits.COMPRESSED_MASK_SIZE, limits.COMPRESSED_MASK_SIZE)
     if capture.is_capturing():  # The graph makes this one, so it has no values yet and cannot be kept.
         return torch.ones(size, dtype=torch.bool, device=device).triu_(1)
     with capture.filling_a_cache():

@@ -1,4 +1,4 @@
-"""The kernels that operators.py registers. Each has its operator's name, less the underscore, and CUDA's conventions.
+"""The kernels of `aten_operators`. Each has its operator's name, less the underscore, and CUDA's conventions.
 
 The flash operators align a causal mask at the last key. Their log-sum-exp is [B, N, S], or [N, T] when packed.
 The efficient ones align it at the first key by default. Theirs is [B or samples, N, S], padded to a multiple of 32.
@@ -223,7 +223,8 @@ class _Efficient:
             lse = pad(lse.transpose(0, 1).flatten(1).index_select(1, places), (0, grad.shape[1] - len(places)))
             return [each[None] for each in self.passes.backward(grad[0], self.inputs, out[0], lse, state)]
         dq, dk, dv, *dbias = self.passes.backward(grad, self.inputs, out, lse[..., : self.longest], state)
-        if unseen := self._keys - dk.shape[1]:
+        unseen = self._keys - dk.shape[1]
+        if unseen:
             dk, dv = (pad(each, (0, 0, 0, 0, 0, unseen)) for each in (dk, dv))
             dbias = [each if each.shape[-1] == 1 else pad(each, (0, unseen)) for each in dbias]
         return [dq, dk, dv, *dbias]
