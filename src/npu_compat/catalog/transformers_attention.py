@@ -14,6 +14,7 @@ PATCHES: tuple[Patch, ...] = (
         "transformers.modeling_flash_attention_utils",
         "integrations.transformers.attention.flash_helpers:route",
         "transformers' flash-attention helpers run on the fused engine, with windows, softcap and sinks.",
+        since="4.43",
     ),
     Patch(
         "transformers-attention",
@@ -26,5 +27,6 @@ PATCHES: tuple[Patch, ...] = (
         "transformers.models.paligemma.modeling_paligemma",
         "integrations.transformers.attention.paligemma:keep_prefix",
         "PaliGemma in transformers 4 keeps its bidirectional prefix under fused attention, with no dense mask.",
+        since="4.41",
     ),
 )

@@ -5,11 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
+from npu_compat.core.table import Skip
 
 
 def obey_compile_config(edits: Edits) -> None:
     from transformers.generation.utils import GenerationMixin
 
+    # Compat: transformers < 4.52. Its compile config has a default, so a user's request cannot be told from none.
+    if predates("transformers", (4, 52)):
+        raise Skip("this transformers is older than 4.52")
     edits.wrap(GenerationMixin, "_valid_auto_compile_criteria", _on_the_npu_too)
 
 

@@ -10,6 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
+from npu_compat.integrations.transformers.attention import old_releases
 
 LAYER_KEYWORD = "npu_compat_layer"
 
@@ -19,11 +21,16 @@ _FUNCTIONS = ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvca
 _CHOSEN = ("_loaded_implementation", "_flash_fn", "_flash_varlen_fn", "_process_flash_kwargs_fn")
 # Trainers replace these, to give masks or positions a meaning of their own.
 _HOOKS = ("_get_unpad_data", "_upad_input", "_prepare_from_posids", "prepare_fa_kwargs_from_position_ids")
+# Compat: transformers < 4.56. These are the earlier names of the last two.
+_HOOKS_OF_OLD_RELEASES = ("prepare_fa2_from_position_ids", "_prepare_flash_attention_from_position_ids")
 
 
 def route(edits: Edits) -> None:
     helpers = sys.modules["transformers.modeling_flash_attention_utils"]
-    _replace_built_in_functions(edits, helpers)
+    if old_releases.is_in_use():
+        old_releases.bind_flash_attn(edits)
+    elif not predates("transformers", (4, 55)):  # Compat: transformers < 4.55. Release 4.54 prefers flash_attn.
+        _replace_built_in_functions(edits, helpers)
     # Modules imported from now on keep our function for good, so it must know when the layer is off.
     is_on = [True]
     edits.on_undo(is_on.clear)
@@ -56,9 +63,8 @@ def _on_the_engine(original: Callable[..., Any], helpers: ModuleType, is_on: lis
     signature = inspect.signature(original)
 
     def is_hooked() -> bool:
-        return any(
-            getattr(vars(helpers).get(name), "__globals__", vars(helpers)) is not vars(helpers) for name in _HOOKS
-        )
+        own = vars(helpers)
+        return any(getattr(own.get(name), "__globals__", own) is not own for name in _HOOKS + _HOOKS_OF_OLD_RELEASES)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         layer = kwargs.pop(LAYER_KEYWORD, None)
@@ -70,7 +76,8 @@ def _on_the_engine(original: Callable[..., Any], helpers: ModuleType, is_on: lis
         given = signature.bind(*args, **kwargs).arguments
         given.update(given.pop("kwargs", {}))
         q, k, v = (given[name].transpose(1, 2) for name in ("query_states", "key_states", "value_states"))
-        q, k, v = helpers.fa_peft_integration_check(q, k, v, given.get("target_dtype"))
+        if given.get("target_dtype") is not None:
+            q, k, v = helpers.fa_peft_integration_check(q, k, v, given["target_dtype"])
         return attend(layer, q, k, v, given["attention_mask"], given)
 
     return forward

@@ -1,5 +1,7 @@
 """PaliGemma in transformers 4 builds a dense mask itself, and under flash-attn drops its bidirectional prefix."""
 
+# Compat: transformers < 5. The whole file.
+
 from __future__ import annotations
 
 import sys
@@ -10,13 +12,13 @@ import torch
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
-from npu_compat.integrations.transformers.attention import FLASH, FUSED
+from npu_compat.integrations.transformers.attention import FLASH, FUSED, old_releases
 from npu_compat.integrations.transformers.attention.mask_functions import fused_mask
-from npu_compat.integrations.transformers.attention.registry import skip_if_too_old
 
 
 def keep_prefix(edits: Edits) -> None:
-    skip_if_too_old()  # Only our attention function can read the mask that is made here.
+    if old_releases.is_in_use():  # Only our attention function can read the mask that is made here.
+        raise Skip("this transformers is older than 4.54, and keeps its own masks")
     model_class = getattr(sys.modules["transformers.models.paligemma.modeling_paligemma"], "PaliGemmaModel", None)
     if not hasattr(model_class, "_update_causal_mask"):
         raise Skip("this PaliGemma hands its prefix to the mask function")

@@ -9,32 +9,39 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.library_releases import predates
-from npu_compat.core.table import Skip
-from npu_compat.integrations.transformers.attention import FLASH, FUSED, call_hook, checkpointing, model_call, selection
+from npu_compat.integrations.transformers.attention import (
+    FLASH,
+    FUSED,
+    call_hook,
+    checkpointing,
+    model_call,
+    old_releases,
+    selection,
+)
 from npu_compat.integrations.transformers.attention.flash_helpers import LAYER_KEYWORD
 from npu_compat.integrations.transformers.attention.forward import fused_attention_forward
 from npu_compat.integrations.transformers.attention.mask_functions import flash_mask, fused_mask
 
 
-def skip_if_too_old() -> None:
-    if predates("transformers", (4, 55)):
-        raise Skip("this transformers is older than 4.55, and keeps its own choice of attention and its own masks")
-
-
 def register(edits: Edits) -> None:
-    """One patch for both registries: with no mask function, a model would drop its padding without a word."""
-    skip_if_too_old()
     modeling = sys.modules["transformers.modeling_utils"]
+    if old_releases.is_in_use():
+        old_releases.install(edits, modeling)
+    else:
+        _enter_functions(edits, modeling)
+        selection.install(edits, modeling.PreTrainedModel)
+    call_hook.install(edits, modeling.PreTrainedModel)
+    checkpointing.install(edits, modeling.PreTrainedModel)
+
+
+def _enter_functions(edits: Edits, modeling: Any) -> None:
+    """One patch fills both registries: with no mask function, a model would drop its padding without a word."""
     functions = modeling.AttentionInterface._global_mapping
     masks = importlib.import_module("transformers.masking_utils").AttentionMaskInterface._global_mapping
     edits.set_item(masks, FUSED, fused_mask)
     edits.set_item(masks, FLASH, flash_mask)
     edits.set_item(functions, FUSED, fused_attention_forward)
     edits.set_item(functions, FLASH, _with_whole_masks(functions[FLASH]))
-    selection.install(edits, modeling.PreTrainedModel)
-    call_hook.install(edits, modeling.PreTrainedModel)
-    checkpointing.install(edits, modeling.PreTrainedModel)
 
 
 def _with_whole_masks(flash_attention_forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,14 +13,11 @@ import torch
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.core.versions import release_of
-from npu_compat.integrations.transformers.attention import FLASH, FUSED
+from npu_compat.integrations.transformers.attention import FLASH, FUSED, is_another_flash
 from npu_compat.integrations.transformers.attention.model_call import ASKED_FOR_FUSED
 
-# Other builds of flash-attn. A kernel from the hub may be followed by "@revision" or ":name".
-_OTHER_FLASH_NAMES = re.compile(
-    r"(paged\|)?(flash_attention_[34]|kernels-community/(vllm-|aiter-)?flash-attn\d?([@:].*)?)"
-)
 # These tell flash-attn less than their masks say, on CUDA too. The value is a transformers that has mended it.
 _MISINFORMS_FLASH = {
     "gpt2": "5",  # A padded batch is not causal.
@@ -36,8 +32,9 @@ _renamed_configs: weakref.WeakValueDictionary[tuple[int, str | None], Any] = wea
 
 def install(edits: Edits, model_class: type) -> None:
     # Version 4.57 calls only the second method for the parts of a model that is switched after loading.
-    for name in ("_check_and_adjust_attn_implementation", "get_correct_attn_implementation"):
-        edits.wrap(model_class, name, _choosing)
+    edits.wrap(model_class, "_check_and_adjust_attn_implementation", _choosing)
+    if not predates("transformers", (4, 55)):  # Compat: transformers < 4.55. It has only the first method.
+        edits.wrap(model_class, "get_correct_attn_implementation", _choosing)
 
 
 def _choosing(check: Callable[..., str]) -> Callable[..., str]:
@@ -47,8 +44,8 @@ def _choosing(check: Callable[..., str]) -> Callable[..., str]:
         given = signature.bind(*args, **kwargs)
         given.apply_defaults()
         self, name, is_init_check, *rest = given.args
-        _rename(self.config, _is_another_flash, FLASH)
-        wanted = FLASH if _is_another_flash(name) else name
+        _rename(self.config, is_another_flash, FLASH)
+        wanted = FLASH if is_another_flash(name) else name
         name = _chosen(self, wanted)
         # A check after __init__ only asks for a CUDA device, and transformers 4 raises for want of one.
         checked = check(self, name, is_init_check or name == FLASH, *rest, **given.kwargs)
@@ -69,10 +66,6 @@ def _mark(model: Any, name: str, asked_for_fused: bool) -> None:
     if asked_for_fused:
         vars(model)[ASKED_FOR_FUSED] = True
         _renamed_configs[id(model.config), name] = model.config
-
-
-def _is_another_flash(name: object) -> bool:
-    return isinstance(name, str) and _OTHER_FLASH_NAMES.fullmatch(name) is not None
 
 
 def _chosen(model: Any, name: str | None) -> str | None:
