@@ -7,13 +7,12 @@ that the compiler does not look into.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
-from npu_compat.core import routes
+from npu_compat.core import routes, signatures
 from npu_compat.torch_internals import capture, compiler
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -24,7 +23,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 def never_traced(function: _Function) -> _Function:
     """As ``torch.compiler.disable``, which imports the whole compiler as soon as it decorates anything."""
 
-    @functools.wraps(function)
+    @signatures.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
@@ -45,7 +44,7 @@ def is_tracing_one_graph() -> bool:
 def traced_only_in_one_graph(function: _Function) -> _Function:
     """Breaks the graph around a function, unless one graph is needed. The function then takes a traceable route."""
 
-    @functools.wraps(function)
+    @signatures.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         breaks = torch.compiler.is_compiling() and not is_tracing_one_graph()
         return (torch.compiler.disable(function) if breaks else function)(*args, **kwargs)
@@ -70,7 +69,7 @@ def one_operator(describe: Callable[..., tuple[Any, bool]]) -> Callable[[_Functi
         name = f"{function.__module__}.{function.__qualname__}"
         _FUNCTIONS[name] = function, describe
 
-        @functools.wraps(function)
+        @signatures.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 return function(*args, **kwargs)

@@ -4,11 +4,14 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import math
 import pickle
 import pkgutil
 
 import flash_attn
 import pytest
+import torch
+from flash_attn.layers.rotary import RotaryEmbedding
 
 from support import python
 
@@ -25,7 +28,7 @@ def test_it_has_a_spec_and_metadata():
 @pytest.mark.parametrize(
     "statement",
     [
-        "import flash_attn.modules.mha",
+        "from flash_attn.modules.mha import MHA",
         "from flash_attn.ops.fused_dense import FusedDense",
         "from flash_attn import flash_attn_triton",
         "from flash_attn.flash_attn_interface import FlashAttnFunc",
@@ -54,6 +57,31 @@ def test_modules_can_be_inspected_and_their_functions_pickled(name):
 def test_options_are_named_in_the_signature_where_transformers_looks_for_them():
     names = inspect.signature(flash_attn.flash_attn_varlen_func).parameters
     assert {"dropout_p", "window_size", "softcap", "deterministic", "max_seqlen_q"} <= set(names)
+
+
+@pytest.mark.parametrize("name", PUBLIC_MODULES)
+def test_every_form_of_inspect_sees_the_same_parameters(name):
+    """ring-flash-attention builds its calls from getfullargspec, which does not look through a wrapper."""
+    for _, function in inspect.getmembers(importlib.import_module(name), inspect.isfunction):
+        assert inspect.getfullargspec(function) == inspect.getfullargspec(inspect.unwrap(function)), function
+        assert inspect.signature(function, follow_wrapped=False) == inspect.signature(inspect.unwrap(function))
+
+
+def test_nanotron_finds_attention_in_the_mha_module():
+    from flash_attn.modules.mha import flash_attn_varlen_kvpacked_func
+
+    assert flash_attn_varlen_kvpacked_func is flash_attn.flash_attn_varlen_kvpacked_func
+
+
+@pytest.mark.parametrize(
+    ("rest", "in_fp32"), [((True, "cuda"), True), ((False, "cuda"), False), (("cuda",), True), ((0,), True)]
+)
+def test_rotary_embedding_takes_the_arguments_of_2_6_and_of_2_8(rest, in_fp32):
+    rotary = RotaryEmbedding(16, 10000.0, False, None, *rest).bfloat16()
+    rotary._update_cos_sin_cache(300, rotary.inv_freq.device, torch.float32)
+    assert rotary.inv_freq.is_cuda and rotary.pos_idx_in_fp32 == in_fp32
+    position = 257.0 if in_fp32 else 256.0  # bfloat16 has no 257.
+    assert rotary._cos_cached[257, 0].item() == pytest.approx(math.cos(position), abs=1e-2)
 
 
 def test_deactivate_withdraws_it():

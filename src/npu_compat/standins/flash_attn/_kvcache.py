@@ -25,7 +25,6 @@ _on_card = capture.cache(CACHED_PATTERNS)(to_card)
 
 
 @traced_only_in_one_graph
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -54,7 +53,7 @@ def flash_attn_with_kvcache(
     if autocast_dtype(q):  # The caches cannot be cast, so they choose the dtype.
         q = q.to(k_cache.dtype)
         k, v = (None if new is None else new.to(k_cache.dtype) for new in (k, v))
-    with without_autocast(q):
+    with torch.no_grad(), without_autocast(q):
         _check_tensors(q, k_cache, v_cache, k, v)
         batch, queries, added = *q.shape[:2], 0 if k is None else k.shape[1]
         options = FlashOptions(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)

@@ -93,9 +93,14 @@ class RotaryEmbedding(torch.nn.Module):
         base: float = 10000.0,
         interleaved: bool = False,
         scale_base: float | None = None,
+        pos_idx_in_fp32: Any = True,
         device: Any = None,
     ) -> None:
         super().__init__()
+        # flash-attn 2.6 has `pos_idx_in_fp32` in the fifth place, and 2.8 has the device there.
+        if not isinstance(pos_idx_in_fp32, bool):
+            pos_idx_in_fp32, device = True, pos_idx_in_fp32 if device is None else device
+        self.pos_idx_in_fp32 = pos_idx_in_fp32
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         scale = None if scale_base is None else (self._channels(device) + 0.4 * dim) / (1.4 * dim)
@@ -117,9 +122,10 @@ class RotaryEmbedding(torch.nn.Module):
         is_usable = table is not None and (table.device, table.dtype) == (device, dtype)
         if is_usable and seqlen <= self._seq_len_cached and not (self.training and table.is_inference()):
             return
-        positions = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None]
-        # A model cast to half precision has lost the low bits of the buffer.
-        frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
+        frequencies = self.inv_freq
+        if self.pos_idx_in_fp32 and frequencies.dtype != torch.float32:
+            frequencies = self._compute_inv_freq(device)  # A model cast to half precision has lost their low bits.
+        positions = torch.arange(seqlen, dtype=frequencies.dtype, device=device)[:, None]
         with without_autocast(positions):
             angles = positions * frequencies.to(positions.device)
             cos, sin = angles.cos(), angles.sin()

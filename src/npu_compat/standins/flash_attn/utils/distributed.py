@@ -64,15 +64,14 @@ def _marked(model: nn.Module, mark: str) -> list[Tensor]:
     return [parameters[name] for name in sorted(parameters) if getattr(parameters[name], mark, False)]
 
 
-@torch.no_grad()
 def sync_shared_params(model: nn.Module, process_group: Any) -> None:
     for parameter in _marked(model, "_shared_params"):
-        dist.broadcast(parameter, dist.get_global_rank(process_group, 0), process_group)
+        dist.broadcast(parameter.detach(), dist.get_global_rank(process_group, 0), process_group)
 
 
-@torch.no_grad()
 def allreduce_sequence_parallel_grad(model: nn.Module, process_group: Any) -> None:
-    if grads := [each.grad for each in _marked(model, "_sequence_parallel") if each.grad is not None]:
+    grads = [each.grad.detach() for each in _marked(model, "_sequence_parallel") if each.grad is not None]
+    if grads:
         totals, _ = all_reduce_raw(torch.cat([grad.flatten() for grad in grads]), process_group)
         for grad, total in zip(grads, totals.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(total.view(grad.shape))
