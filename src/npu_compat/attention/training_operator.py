@@ -14,7 +14,7 @@ from npu_compat.attention.pattern import CAUSAL, FULL, UNBOUNDED, Band
 from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
 from npu_compat.core.versions import release_of
-from npu_compat.torch_internals import capture
+from npu_compat.torch_internals import capture, modes
 
 _FIRST_CANN_WITH_SINKS = (8, 5)
 _FULL_MASK_MODE, _CAUSAL_MODE, _BAND_MODE = 1, 3, 4
@@ -46,6 +46,8 @@ def fallback_reason(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scori
         return "tensors that are not on an NPU"
     if not card().has_fused_operators:
         return "this chip"
+    if modes.is_transformed() and not torch.jit.is_tracing():  # The operator would drop a tangent in silence.
+        return "torch.func or forward-mode AD"
     if q.dtype == torch.float64:
         return "float64"
     if scoring.softcap:

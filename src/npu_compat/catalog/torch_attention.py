@@ -14,7 +14,7 @@ PATCHES: tuple[Patch, ...] = (
         "attention-operators",
         "torch",
         "patches.attention.aten_operators:apply",
-        "ATen's flash and efficient attention operators, `varlen_attn` and context parallelism run on the engine.",
+        "ATen's flash, efficient and cuDNN attention operators, `varlen_attn` and context parallelism run fused.",
         deferred=True,
     ),
     Patch(
@@ -40,6 +40,12 @@ PATCHES: tuple[Patch, ...] = (
         "torch.nn.attention.flex_attention",
         "patches.attention.flex:apply",
         "`flex_attention` fuses causal, document, window and prefix masks, and runs any other in linear memory.",
+    ),
+    Patch(
+        "attention-flops",
+        "torch.utils.flop_counter",
+        "patches.attention.flops:apply",
+        "`FlopCounterMode` counts fused attention by its formulas for CUDA's.",
     ),
     Patch(
         "diffusers-xformers",

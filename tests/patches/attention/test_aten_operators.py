@@ -61,6 +61,20 @@ def test_efficient(queries, keys, causal, has_bias):
     compare(actual, lambda q, k, v, bias=0.0: dense(q, k, v, visible, bias=bias), *shapes)
 
 
+@given(st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())
+def test_cudnn(queries, keys, causal, has_bias):
+    visible = torch.ones(queries, keys, dtype=torch.bool).tril(0 if causal else keys)
+    bias = torch.linspace(-1, 1, queries * keys).view(1, 1, queries, keys) * has_bias
+
+    def actual(q, k, v):
+        arguments = (*swapped(q, k, v), bias.cuda() if has_bias else None, True, 0.0, causal)
+        out, lse, *_ = same_shapes_as_meta(aten._scaled_dot_product_cudnn_attention, *arguments)
+        close(lse.flatten(2), expected_lse(q, k, visible, 0, bias=bias))
+        return out.transpose(1, 2)
+
+    compare(actual, lambda *inputs: dense(*inputs, visible, bias=bias), *qkv(queries, keys, batch=[2]))
+
+
 @given(LENGTHS, st.sampled_from([(-1, -1), (-1, 0), (2, 0), (1, 2)]))
 def test_packed_flash(lengths, window):
     q_lengths, k_lengths = zip(*lengths, strict=True)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
@@ -180,7 +181,50 @@ def test_what_torch_npu_fuses_rightly_is_left_to_it(is_causal, mode):
         with mode():
             function(q, q, q, is_causal=is_causal)
         launched.append(dict(counters().calls))
-    assert launched[0] == launched[1] and fused_launches() == 1 and not npu_compat.report()["attention"]
+    assert launched[0] == launched[1] and fused_launches() == 1
+
+
+@pytest.mark.parametrize("mask", [None, PADDING])
+def test_the_report_counts_each_launch(mask):
+    q = tensors([SHAPE])[0]
+    for _ in range(3):
+        sdpa(q, q, q, None if mask is None else mask.cuda())
+    assert npu_compat.report()["attention"] == {"npu_fusion_attention BNSD": 3}
+
+
+def tangent(function, q):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(q, q))).tangent
+
+
+TRANSFORMS = {
+    "grad": lambda function, q: torch.func.grad(function)(q),
+    "vmap": lambda function, q: torch.vmap(function)(q),
+    "a gradient for each sample": lambda function, q: torch.vmap(torch.func.grad(function))(q[:, None]),
+    "jvp": lambda function, q: torch.func.jvp(function, (q,), (q,))[1],
+    "Hessian times a vector": lambda function, q: torch.func.jvp(torch.func.grad(function), (q,), (q,))[1],
+    "dual tensors": tangent,
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("mask", [None, band(8, 8, True), additive(band(8, 8, True))])
+def test_function_transforms(transform, mask):
+    def loss(q):
+        k, given = q[..., :2, :, :], None if mask is None else mask.to(q.device)
+        return sdpa(q, k, 2 * k, given, is_causal=mask is None, enable_gqa=True).square().mean()
+
+    q = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0))
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = TRANSFORMS[transform](loss, q)
+    close(TRANSFORMS[transform](loss, q.cuda()), expected, 1e-5)
+
+
+def test_flash_attn_refuses_a_tangent_as_on_cuda():
+    from flash_attn import flash_attn_func
+
+    with pytest.raises(RuntimeError, match="jvp"):
+        tangent(lambda q: flash_attn_func(q, q, q), torch.ones(SHAPE, device="cuda"))
 
 
 def test_cpu_tensors_are_left_alone_in_inference_mode():

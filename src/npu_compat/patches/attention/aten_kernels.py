@@ -2,10 +2,12 @@
 
 The flash operators align a causal mask at the last key. Their log-sum-exp is [B, N, S], or [N, T] when packed.
 The efficient ones align it at the first key by default. Theirs is [B or samples, N, S], padded to a multiple of 32.
+The cuDNN ones are the efficient ones without that padding.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -317,3 +319,53 @@ def scaled_dot_product_efficient_attention_backward(
         grad, q, k, v, bias, out, None, None, 0, 0, lse, dropout, seed, offset, int(is_causal), wanted[3], scale=scale
     )
     return *_swapped(*gradients), dbias  # type: ignore[arg-type]
+
+
+@functools.cache
+def _cudnn_lse_has_four_dimensions() -> bool:
+    # Compat: torch < 2.10. In 2.8 it is [B, N, S], and later [B, N, S, 1].
+    q = torch.empty(1, 1, 1, 8, device="meta")
+    return bool(torch.ops.aten._scaled_dot_product_cudnn_attention(q, q, q, None, True)[1].dim() == 4)
+
+
+def scaled_dot_product_cudnn_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    with_lse: bool,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    out, lse, *state = scaled_dot_product_efficient_attention(q, k, v, bias, True, dropout, is_causal, scale=scale)
+    queries, keys = q.shape[2], k.shape[2]
+    lse = lse[..., :queries].contiguous()
+    return out, lse[..., None] if _cudnn_lse_has_four_dimensions() else lse, None, None, queries, keys, *state, None
+
+
+def scaled_dot_product_cudnn_attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    bias: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor | None, ...]:
+    wanted = (True, True, True, False)  # cuDNN gives the bias no gradient.
+    return scaled_dot_product_efficient_attention_backward(
+        grad, q, k, v, bias, out, lse.flatten(2), seed, offset, dropout, wanted, is_causal, scale=scale
+    )[:3]

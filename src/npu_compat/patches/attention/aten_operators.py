@@ -1,4 +1,4 @@
-"""Gives the NPU kernels for ATen's flash and memory-efficient attention operators, which torch has only for CUDA.
+"""Gives the NPU kernels for ATen's flash, efficient and cuDNN attention operators, which torch has only for CUDA.
 
 ``varlen_attn``, context parallelism and ring attention in other libraries call them for their log-sum-exp.
 """
@@ -26,6 +26,8 @@ _OPERATORS = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_cudnn_attention_backward",
 )
 _KEYS: Any = torch._C.DispatchKey
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from npu_compat.core.edits import Edits
 from npu_compat.patches.attention import sdpa_native
 from npu_compat.patches.attention.sdpa_native import OPERATOR
-from npu_compat.torch_internals import registry
+from npu_compat.torch_internals import modes, registry
 from npu_compat.torch_internals.cards import on_card
 
 _TORCH_RING = "torch.distributed.tensor.experimental._context_parallel._attention"
@@ -54,7 +54,7 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    is_plain = mask is None and type(q) is Tensor and dropout < 1
+    is_plain = mask is None and type(q) is Tensor and dropout < 1 and not modes.is_transformed()
     if is_plain and sdpa_native.fits(q, k, v) and not sdpa_native.wants_math(q, k, v):
         return sdpa_native.attend(q, k, v, None, dropout, is_causal, scale=scale, enable_gqa=enable_gqa)
     from npu_compat.patches.attention import sdpa_routes

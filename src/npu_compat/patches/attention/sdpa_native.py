@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_compat.ascend import limits
+from npu_compat.ascend import chips, limits
+from npu_compat.core import routes
 
 OPERATOR: Any = torch.ops.aten.scaled_dot_product_attention.default
 # torch_npu registers one kernel for this key and for autograd's. The operators that it calls record the gradient.
-attend = functools.partial(OPERATOR._op_dk, torch._C.DispatchKey.PrivateUse1)
+_KEY = torch._C.DispatchKey.PrivateUse1
+
+
+def attend(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if type(q) is Tensor and chips.has_fused_operators():  # A compiler's fake tensor launches nothing.
+        routes.ATTENTION["npu_fusion_attention BNSD"] += 1
+    out: Tensor = OPERATOR._op_dk(_KEY, q, *args, **kwargs)
+    return out
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:

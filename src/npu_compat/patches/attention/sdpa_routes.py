@@ -19,7 +19,7 @@ from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
 from npu_compat.core.versions import release_of
 from npu_compat.patches.attention import sdpa_native, sdpa_sharded
-from npu_compat.torch_internals.modes import can_read_values
+from npu_compat.torch_internals.modes import can_read_values, is_transformed
 
 # A mask of the keys alone is repeated for each query up to this many bytes. Beyond that, one read is cheaper.
 _REPEATED_MASK_BYTES = 1 << 22
@@ -66,6 +66,10 @@ def _route(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOp
     """For BNSD inputs."""
     is_empty = not (q.numel() and k.numel() and v.numel())
     if is_empty or q.dtype == torch.float64 or options.dropout == 1 or sdpa_native.wants_math(q, k, v):
+        return _math(q, k, v, mask, options)
+    if is_transformed():
+        why = "the fused attention operator does not support torch.func or forward-mode AD, so sdpa builds its scores."
+        routes.fallback("unfused", "attention: torch.func", why)
         return _math(q, k, v, mask, options)
     if mask is None or (mask.dtype == torch.bool and not _is_large_when_repeated(mask, q)):
         return _under_booleans(q, k, v, mask, options)
@@ -179,8 +183,16 @@ def _math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOpt
         mask = causal if mask is None else engine.masked_by(mask, causal)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
-    rest = {"scale": options.scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, mask, options.dropout, **rest)[0]
+    k, v = _with_heads(k, q.shape[1]), _with_heads(v, q.shape[1])
+    return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, mask, options.dropout, scale=options.scale)[0]
+
+
+def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Repeats each head. torch_npu's ``repeat_interleave`` would drop the tangent of forward-mode AD."""
+    if tensor.shape[-3] == heads:
+        return tensor
+    *batch, groups, length, size = tensor.shape
+    return tensor.unsqueeze(-3).expand(*batch, groups, heads // groups, length, size).flatten(-4, -3)
 
 
 def _causal(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -243,7 +255,7 @@ def _batched(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
     if len(batch) == 1 and tensor.shape[:-2] == (*batch, heads):
         return tensor
     if tensor.dim() > 2 and tensor.shape[-3] not in (1, heads):
-        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+        tensor = _with_heads(tensor, heads)
     return tensor.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *tensor.shape[-2:])
 
 
