@@ -1,0 +1,33 @@
+"""The gated delta rule, under the name of fla's kernel for decoding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from npu_compat.standins.absent import absent_names
+
+from .._delta_rule import run
+
+__getattr__ = absent_names(__name__)
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    options.update(gk=gk, gv=gv, cu_seqlens=cu_seqlens)
+    return run(q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, **options)
