@@ -1,0 +1,80 @@
+"""Finds the modeling files with recurrent layers, and routes their calls on a card. Other calls run as before."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from npu_compat import standins
+from npu_compat.core.edits import Edits
+from npu_compat.fusion import classes
+from npu_compat.integrations.transformers.attention import model_call
+from npu_compat.integrations.transformers.recurrent import functions, mixers, samples
+from npu_compat.torch_internals.cards import on_card
+
+_DECORATOR = "use_kernel_func_from_hub_with_fallback"
+# A kernel's name, its package, and the name of the modeling file's own version of it.
+_DECORATED = re.compile(rf'^@{_DECORATOR}\(\s*"(\w+)",\s*"(fla|causal_conv1d|mamba_ssm)"[^)]*\)\s*def (\w+)', re.M)
+
+
+def serve(edits: Edits) -> None:
+    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+
+    def visit(cls: type) -> None:
+        # A file defines its layers before its last model class, so each model class prompts another look.
+        modeling = sys.modules.get(cls.__module__) if issubclass(cls, base) else None
+        if modeling is not None and (_serve_functions(edits, modeling) or mixers.serve(edits, modeling)):
+            model_call.serve_recurrent_layers(edits, modeling)
+
+    classes.watch(edits, visit)
+
+
+def _serve_functions(edits: Edits, modeling: ModuleType) -> bool:
+    """Whether the file has functions that stand for the three packages' kernels, and we have them all."""
+    namespace = vars(modeling)
+    if _DECORATOR not in namespace:
+        return False
+    found = _DECORATED.findall(inspect.getsource(modeling))
+    if not found or any(kernel not in functions.BY_NAME for kernel, _, _ in found):
+        return False
+    names = [name for _, _, name in found]
+
+    def is_intact() -> bool:
+        return all(hasattr(namespace[name], "_npu_compat_route") for name in names)
+
+    for kernel, package, name in found:
+        if name in namespace and not hasattr(namespace[name], "_npu_compat_route"):
+            ours = functions.BY_NAME[kernel]
+            edits.set(modeling, name, _routed(namespace[name], ours, package == "fla" and _has_real_fla(), is_intact))
+    return True
+
+
+def _has_real_fla() -> bool:
+    """transformers has imported fla by now. A real one is importable only if it has kernels for the card."""
+    file = getattr(sys.modules.get("fla"), "__file__", None)
+    return file is not None and not file.startswith(standins.__path__[0])
+
+
+def _routed(theirs: Any, ours: Callable[..., Any], prefers_theirs: bool, is_intact: Callable[[], bool]) -> Any:
+    def route(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else None
+        if not on_card(x) or type(x) is not Tensor:
+            return theirs(*args, **kwargs)
+        is_told = any(kwargs.get(name) is not None for name in samples.KEYWORDS)
+        # A framework's own kernel may not know of the samples that we would find, so we must not claim to part them.
+        if not is_told and not is_intact():
+            return theirs(*args, **kwargs)
+        if prefers_theirs and (samples.find(x, kwargs) is None or kwargs.get("cu_seqlens") is not None):
+            return theirs(*args, **kwargs)
+        return ours(*args, **kwargs)
+
+    functools.update_wrapper(route, theirs, updated=())
+    route._npu_compat_route = True  # type: ignore[attr-defined]
+    return route
