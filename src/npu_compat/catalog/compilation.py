@@ -10,6 +10,13 @@ PATCHES: tuple[Patch, ...] = (
         "Without a working inductor, `torch.compile` replays NPU graphs for `reduce-overhead`, and is otherwise eager.",
     ),
     Patch(
+        "graph-backend",
+        "torch_npu.npu._graph_tree",
+        "patches.compile.graph_backend:apply",
+        "`reduce-overhead` and the `cudagraphs` back end capture and replay on torch_npu's graph trees.",
+        since="2.5",
+    ),
+    Patch(
         "graphs",
         "torch",
         "patches.compile.graphs:apply",

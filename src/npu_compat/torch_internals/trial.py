@@ -33,6 +33,8 @@ _FATAL = re.compile(
     r"|HCCL OP RETRY FAILED|error code is:? ?507\d\d\d"
 )
 
+_running: list[None] = []
+
 
 class RefusedError(Exception):
     """The work of a trial raised, and the card is unharmed. `__cause__` is the error, and the text is its summary.
@@ -65,11 +67,18 @@ def on(device: torch.device) -> Iterator[None]:
     current.synchronize()
     stream = _stream_without_queue(current.device.index) or current
     with npu.device(device), npu.stream(stream):
+        _running.append(None)
         try:
             with _refusals():
                 yield
         finally:
+            _running.pop()
             stream.synchronize()
+
+
+def is_running() -> bool:
+    """Whether a trial is open on a card. Autograd has threads of its own, so the answer covers every thread."""
+    return bool(_running)
 
 
 def is_fatal(error: BaseException) -> bool:
@@ -104,6 +113,6 @@ def _refusals() -> Iterator[None]:
 @functools.cache
 def _stream_without_queue(card: int) -> Any:
     """One stream serves all trials, because the allocator keeps a pool of memory for each stream."""
-    # Compat: torch < 2.6. Without this class a trial uses the queue, and a refusal at the launch ends the job.
+    # Compat: torch < 2.6. Where torch_npu lacks the class, a trial uses the queue, and a failed launch ends the job.
     stream_class = getattr(sys.modules["torch_npu"].npu.streams, "SyncLaunchStream", None)
     return stream_class and stream_class(card)

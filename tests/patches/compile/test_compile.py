@@ -9,7 +9,7 @@ from torch import nn
 
 from npu_compat.core.routes import FallbackWarning
 from npu_compat.emulator import counters
-from support import close, on_card
+from support import close, on_card, python
 
 
 def test_the_default_backend_runs_eagerly_with_one_notice():
@@ -144,3 +144,14 @@ def test_what_no_graph_can_hold_runs_eagerly_with_the_reason(device, reason):
         for x in [torch.full((2,), float(n), device=device) for n in range(3)]:
             before = x.clone()
             close(torch.stack([compiled(x), x]), torch.stack([2 * before + 2, before + 1]), 0)
+
+
+@pytest.mark.slow
+def test_a_rename_in_torch_marks_the_graph_backend_as_failed_and_the_code_runs_eagerly():
+    done = python("""
+        import npu_compat, torch, torch._dynamo.backends.cudagraphs as cudagraphs
+        del cudagraphs.get_stack_traces
+        assert torch.compile(lambda x: x + 1, mode="reduce-overhead")(torch.ones((), device="cuda")).item() == 2
+        print(npu_compat.status()["patches"]["graph-backend"]["state"])
+    """)
+    assert done.stdout.split() == ["failed"] and "get_stack_traces" in done.stderr

@@ -12,6 +12,7 @@ import torch
 from npu_compat.core import hardware, routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.installed import has_triton_ascend
+from npu_compat.patches.compile import graph_loader
 
 
 def apply(edits: Edits) -> None:
@@ -37,8 +38,9 @@ def _compile(original: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(model):
             raise TypeError(f"torch.compile takes a function or a module, not {type(model).__name__}")
         if backend == "cudagraphs" or settings.get("mode") == "reduce-overhead" or options.get("triton.cudagraphs"):
-            from npu_compat.patches.compile.graph_backend import npugraphs
-
+            npugraphs = graph_loader.load()
+            if npugraphs is None:
+                return torch.compiler.disable(model)
             # fullgraph is dropped, since code that is one graph on CUDA may break at something of torch_npu's.
             return original(model, backend=npugraphs, dynamic=settings.get("dynamic"))
         if isinstance(model, torch.nn.Module):

@@ -7,9 +7,7 @@ replay, it skips any graph that writes to a cache, and an operator that cannot b
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -17,39 +15,30 @@ from typing import Any
 
 import torch
 import torch_npu
-from torch._dynamo.backends import cudagraphs
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.cudagraphs import get_device_node_mapping, get_stack_traces
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._inductor import config
 from torch._inductor.cudagraph_utils import get_placeholder_info
 from torch._inductor.utils import count_tangents
 from torch.fx import GraphModule
+from torch_npu.npu import _graph_tree as trees
 
 from npu_compat.core import routes
-from npu_compat.kernels.checked import summary
+from npu_compat.core.edits import Edits
+from npu_compat.patches.compile import graph_loader
 from npu_compat.patches.compile.passes import GRAPH_PASSES
-from npu_compat.torch_internals import capture
-
-
-def _import_trees() -> Any:
-    """Older torch_npus store their trees under the same thread-local keys as torch's CUDA trees.
-
-    The later import then frees the earlier one's dictionaries while they are in use, since `_stash_obj_in_tls` takes
-    no reference. So torch's trees are imported first, and given the reference that they are about to lose.
-    """
-    if "torch_npu.npu._graph_tree" not in sys.modules:
-        for stashed in vars(importlib.import_module("torch._inductor.cudagraph_trees").local).values():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
-    return importlib.import_module("torch_npu.npu._graph_tree")
-
-
-trees = _import_trees()
+from npu_compat.torch_internals import capture, trial
 
 _INDUCTOR = "torch_npu._inductor"
 _DEFAULT_SETTINGS: Any = SimpleNamespace(
     config=SimpleNamespace(npugraph_trees=SimpleNamespace(disable_cpu_input_check=False))
 )
+
+
+def apply(edits: Edits) -> None:
+    edits.set(graph_loader, "backend", npugraphs)
 
 
 @contextlib.contextmanager
@@ -88,7 +77,9 @@ def npugraphs(model: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     except (RestartAnalysis, SkipFrame):  # These are dynamo's own control flow.
         raise
     except Exception as error:
-        _announce(f"tracing failed with {summary(error)}")
+        if trial.is_fatal(error):
+            raise
+        _announce(f"tracing failed with {trial.summary(error)}")
         return model.forward
 
 
@@ -110,7 +101,7 @@ class _Graphed:
         self._eager, self._forward = boxed_nop(graph, list(examples)), forward
         self._sizes = [place for place, example in enumerate(examples) if isinstance(example, int | torch.SymInt)]
         self._tried: set[tuple[int, ...]] = set()
-        devices = [device for device in cudagraphs.get_device_node_mapping(graph) if device.type != "meta"]
+        devices = [device for device in get_device_node_mapping(graph) if device.type != "meta"]
         mutated = sorted(_written_inputs(graph))
         self._card: int = forward._card if forward else next((each.index for each in devices if each.type == "npu"), 0)
         self._is_eager = False
@@ -128,7 +119,7 @@ class _Graphed:
                 device_index=self._card,
                 is_backward=forward is not None,
                 is_inference=is_inference,
-                stack_traces=cudagraphs.get_stack_traces(graph),
+                stack_traces=get_stack_traces(graph),
                 placeholders=get_placeholder_info(graph.graph),
                 mutated_input_idxs=tuple(mutated),
             )
@@ -154,19 +145,19 @@ class _Graphed:
 
     def _try_to_capture(self, inputs: list[Any]) -> None:
         """A capture runs nothing, so this one is harmless. The trees would not recover from a failure in theirs."""
-        npu = torch_npu.npu
         try:
-            with npu.device(self._card), npu.stream(npu.Stream()):
-                trial = npu.NPUGraph()
-                trial.capture_begin(capture_error_mode="thread_local")
+            with trial.on(torch.device("npu", self._card)):
+                graph = torch_npu.npu.NPUGraph()
+                graph.capture_begin(capture_error_mode="thread_local")
                 try:
                     results = self._eager(inputs)
                 finally:
-                    trial.capture_end()
-            if any(isinstance(each, torch.Tensor) and each.is_cpu for each in results):
-                self._give_up("an operator gives a result on the CPU, which a replay would not compute")
-        except Exception as error:
-            self._give_up(f"its capture failed with {summary(error)}")
+                    graph.capture_end()
+        except trial.RefusedError as refusal:
+            self._give_up(f"its capture failed with {refusal}")
+            return
+        if any(isinstance(each, torch.Tensor) and each.is_cpu for each in results):
+            self._give_up("an operator gives a result on the CPU, which a replay would not compute")
 
     def _give_up(self, reason: str) -> None:
         self._is_eager = True

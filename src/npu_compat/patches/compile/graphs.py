@@ -17,8 +17,9 @@ def apply(edits: Edits) -> None:
     edits.wrap(torch_npu.npu.NPUGraph, "capture_begin", _capture_begin)
     edits.wrap(torch_npu.npu.NPUGraph, "capture_end", _capture_end)
     edits.wrap(torch_npu.npu.NPUGraph, "replay", _replay)
-    if accelerator_graph := getattr(torch.accelerator, "Graph", None):  # It came with torch 2.12.
-        edits.wrap(accelerator_graph, "replay", _replay)
+    # Compat: torch < 2.12. It has no torch.accelerator.Graph, and 2.5 has no torch.accelerator.
+    if hasattr(getattr(torch, "accelerator", None), "Graph"):
+        edits.wrap(vars(torch.accelerator)["Graph"], "replay", _replay)
     edits.set(torch.compiler, "cudagraph_mark_step_begin", _marking_both(torch.compiler.cudagraph_mark_step_begin))
 
 
