@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_compat.diagnosis.compare import rounding
 from npu_compat.diagnosis.compare.rounding import Difference
-from npu_compat.torch_internals.capture import is_capturing
+from npu_compat.torch_internals import trial
 from npu_compat.torch_internals.observers import OperatorCall
 from npu_compat.torch_internals.torch_private import tree_leaves, tree_map_only
 
@@ -69,8 +69,6 @@ def host_inputs(call: OperatorCall) -> OperatorCall:
         raise NotComparable("its result depends on the layout or order that the device chose")
     if _WITH_WORKSPACE.match(name) and "backward" in name and not name.startswith("nll_loss"):
         raise NotComparable("it reads a workspace that only the card's kernel understands")
-    if is_capturing():
-        raise NotComparable("inside a captured graph")
     on_host = tree_map_only(torch.device, lambda _: torch.device("cpu"), _to_host(arguments))
     if "half_to_float" in on_host:  # The CPU's softmax refuses this flag, and the reference is widened anyway.
         on_host["half_to_float"] = False
@@ -121,10 +119,11 @@ def _recompute(inputs: OperatorCall, convert: Callable[[Tensor], Tensor], widen:
         arguments = tree_map_only(torch.dtype, rounding.widest, arguments)
     call = OperatorCall(inputs.operator, arguments)
     try:
-        if _short_name(call.operator) == "matmul_backward":
-            return _matmul_gradients(*arguments.values())
-        return _with_values_for_indices(inputs, _results(call, call.run()))
-    except Exception:  # The CPU lacks this kernel or dtype. That must not stop the job.
+        with trial.on(torch.device("cpu")):
+            if _short_name(call.operator) == "matmul_backward":
+                return _matmul_gradients(*arguments.values())
+            return _with_values_for_indices(inputs, _results(call, call.run()))
+    except trial.RefusedError:  # The CPU lacks this kernel or dtype. That must not stop the job.
         return None
 
 
@@ -136,8 +135,6 @@ def _uses_hf32(operator: Any) -> bool:
 
 def compare(call: OperatorCall, returned: Any, inputs: OperatorCall) -> Difference | None:
     """How the card's results differ from the CPU's beyond rounding, if they do."""
-    if call.arguments.get("non_blocking"):
-        torch.npu.current_stream().synchronize()  # type: ignore[attr-defined]
     actual = _with_values_for_indices(inputs, _to_host(_results(call, returned)))
     if _short_name(call.operator) == "matmul_backward":
         actual = [*map(_summed_like, actual, (inputs.arguments["self"], inputs.arguments["other"]))]

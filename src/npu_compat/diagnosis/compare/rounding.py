@@ -58,7 +58,8 @@ def first_difference(
         # A gradient that nobody asked for is None on one device, and may be anything on another.
         if ours is not None and reference is not None:
             harmless = [_tensor(other[place]) for other in others if other[place] is not None]
-            if difference := _difference(_tensor(ours), _tensor(reference), harmless, hf32):
+            difference = _difference(_tensor(ours), _tensor(reference), harmless, hf32)
+            if difference:
                 return difference
     return None
 

@@ -7,7 +7,7 @@ import contextlib
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from npu_compat.core import callers
 from npu_compat.core.edits import Edits
 from npu_compat.diagnosis.compare import reference
 from npu_compat.diagnosis.compare.results import Results
+from npu_compat.torch_internals import trial
 from npu_compat.torch_internals.observers import CallObserver, OperatorCall
 from npu_compat.torch_internals.torch_private import tree_leaves
 
@@ -63,25 +64,32 @@ class Sampler:
     def _run(self, call: OperatorCall) -> Any:
         if not (self._is_on and self._is_due(call)):
             return call.run()
-        inputs = None
-        with self._naming_a_failure(call):
-            inputs = reference.host_inputs(call)
+        inputs = self._try(call, lambda: reference.host_inputs(call))
         result = call.run()
         if inputs is not None:
-            with self._naming_a_failure(call):
-                difference = reference.compare(call, result, inputs)
-                self._results.add_compared(difference and {**_place(call, inputs), **difference._asdict()})
+            self._try(call, lambda: self._compare(call, result, inputs))
         return result
 
-    @contextlib.contextmanager
-    def _naming_a_failure(self, call: OperatorCall) -> Iterator[None]:
-        """Nothing that goes wrong in a comparison may stop the job."""
+    def _compare(self, call: OperatorCall, result: Any, inputs: OperatorCall) -> None:
+        difference = reference.compare(call, result, inputs)
+        self._results.add_compared(difference and {**_place(call, inputs), **difference._asdict()})
+
+    def _try(self, call: OperatorCall, step: Callable[[], Any]) -> Any:
+        """A comparison that fails must not stop the job, and an error of the job's own operators must."""
+        first = next(filter(reference.is_on_card, tree_leaves(call.arguments)))
         try:
-            yield
-        except reference.NotComparable as reason:
-            self._results.add_not_compared(call.operator.name(), str(reason))
-        except Exception as error:
-            self._results.add_not_compared(call.operator.name(), f"the comparison raised {type(error).__name__}")
+            with trial.on(getattr(first, "device", first)):
+                return step()
+        except trial.RefusedError as refusal:
+            cause = refusal.__cause__
+            if cause is None:
+                reason = "inside a captured graph"
+            elif isinstance(cause, reference.NotComparable):
+                reason = str(cause)
+            else:
+                reason = f"the comparison raised {type(cause).__name__}"
+        self._results.add_not_compared(call.operator.name(), reason)
+        return None
 
     def _is_due(self, call: OperatorCall) -> bool:
         """Whether the call computes on a card, and is among the first with its operator, dtypes and shapes."""
