@@ -1,0 +1,22 @@
+"""Transformer Engine's layers."""
+
+from npu_compat.standins.absent import absent_names
+
+from . import base
+from .base import initialize_ub
+from .grouped_linear import GroupedLinear
+from .layernorm import LayerNorm, RMSNorm
+from .layernorm_mlp import LayerNormMLP
+from .linear import LayerNormLinear, Linear
+
+__all__ = [
+    "GroupedLinear",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "RMSNorm",
+    "base",
+    "initialize_ub",
+]
+__getattr__ = absent_names(__name__)
