@@ -1,6 +1,7 @@
 import json
 import os
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -42,23 +43,22 @@ SOURCES = {
     "train.py": """
         import os, cupy as cp  # CuPy
         import deep_ep.buffer  # CUDA kernel package
-        from apex.normalization import FusedLayerNorm, FusedRMSNorm  # apex
+        import pointops_cuda  # CUDA extension
+        from liger_kernel.transformers import LigerRMSNorm  # Triton library
         from pynvml import *  # NVML
         from numba import cuda  # CUDA programming
         import triton as tr  # Triton
         import importlib, ctypes, torch as th
-        from torch import float8_e5m2
         from torch.utils.cpp_extension import CUDAExtension, CppExtension, load
         from transformers import FbgemmFp8Config
         import decord, torchcodec.decoders
         from flash_attn.modules.mha import MHA  # flash-attn internals
         from flash_attn import no_such_function  # flash-attn internals
-        @tr.jit  # Triton
+        @tr.jit  # Triton kernel
         def kernel(x): return cp.asarray(x)
         CUDAExtension("ops", ["ops.cu"])  # CUDA extension
         load("ops", sources=["a.cpp", "b.cu"])  # CUDA extension
-        x.to(th.float8_e4m3fn)  # FP8
-        x.to(float8_e5m2)  # FP8
+        th._scaled_mm(x, y)  # FP8
         FbgemmFp8Config()  # FP8
         decord.AudioReader("a.wav")  # Part of decord
         from torchcodec.decoders import the  # Part of torchcodec
@@ -66,7 +66,7 @@ SOURCES = {
         importlib.import_module("flashinfer.page")  # CUDA attention kernel
         ctypes.CDLL("libcudart.so.12")  # CUDA library
         os.system("pip install cupy-cuda12x")  # CuPy
-        setup(install_requires=["numpy", "apex"])  # apex
+        setup(install_requires=["numpy", "cupy"])  # CuPy
     """,
     "fixed_by_the_layer.py": """
         "import triton"
@@ -86,27 +86,30 @@ SOURCES = {
         torch.cuda.synchronize(); x.cuda(); torch.distributed.init_process_group("nccl")
         subprocess.run("nvidia-smi -L", shell=True)
         load("ops", sources=["cpu.cpp"]); from_pretrained(load_in_8bit=False, dtype="bf16")
+        from liger_kernel.transformers import apply_liger_kernel_to_llama; Trainer(use_liger_kernel=True)
+        from helpers import to_cuda; import pynvml
+        x.to(torch.float8_e4m3fn)
         is_small = x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
     """,
     "guards.py": """
         try:
-            import apex  # apex?
+            import natten  # CUDA attention kernel?
             def later():
                 import cupy  # CuPy
         except (OSError, ImportError):
             import triton  # Triton
         else:
-            from apex import amp  # apex?
+            from natten import na2d  # CUDA attention kernel?
         try:
-            import apex  # apex
+            import cupy  # CuPy
         except ImportError:
-            raise RuntimeError("install apex")
+            raise RuntimeError("install CuPy")
         try:
-            import apex  # apex
+            import cupy  # CuPy
         except KeyError:
             pass
         with contextlib.suppress(ModuleNotFoundError):
-            import pynvml  # NVML?
+            import cupy  # CuPy?
         if is_triton_available() and fast:
             import triton  # Triton?
         else:
@@ -116,13 +119,29 @@ SOURCES = {
         else:
             import cupy  # CuPy?
         if torch.cuda.is_available():
-            import apex  # apex
-        if HAS_APEX or fast:
-            import apex  # apex
+            import cupy  # CuPy
+        else:
+            import cupy  # CuPy?
+        if x.device.type != "cuda":
+            import cupy  # CuPy?
+        if options.fast and x.is_cuda:
+            import cupy  # CuPy?
         def memory():
             if not _NVML_AVAILABLE:
                 return None
-            import pynvml  # NVML?
+            import pynvml
+            pynvml.nvmlInit()  # NVML?
+        try:
+            import roi_cuda  # CUDA extension?
+            import pool_cuda  # CUDA extension?
+        except ImportError:
+            roi_cuda = None
+            import slow_pool as pool_cuda
+        def forward(x):
+            pool_cuda.run(x)
+            if roi_cuda is not None:
+                roi_cuda.run(x)  # CUDA extension?
+            return roi_cuda.run(x) if x.is_cuda else x  # CUDA extension
     """,
     "setup.sh": """
         nvidia-smi -L | wc -l
@@ -131,10 +150,10 @@ SOURCES = {
         python -m pip install numpy \\
             'cupy>=13'  # CuPy
         uv pip install triton || true  # Triton?
-        pip install git+https://example.com/NVIDIA/apex.git@master  # apex
+        pip install git+https://example.com/SHI-Labs/natten.git@master  # CUDA attention kernel
         pip install torch --index-url https://example.com/whl/cu121  # CUDA build of torch
         torchrun train.py --bf16 --fp8 --lr 1  # FP8
-        python train.py --optim=adamw_apex_fused --fp8 False  # apex
+        python train.py --use_liger --fp8 False
         pip install "torch==2.3.1" torchmetrics==1.0  # Pinned torch
         conda install pytorch=2.1  # Pinned torch
         pip uninstall apex
@@ -142,7 +161,7 @@ SOURCES = {
     "requirements/gpu.txt": """
         numpy>=1.26
         #triton
-        Triton == 3.0  # Triton
+        Triton == 3.0  # Triton?
         nvidia_ml_py  # NVML?
         torch
         torch >= 2.0, < 9
@@ -156,7 +175,7 @@ SOURCES = {
         bitsandbytes
         xformers==0.0.28
         cupy-cuda12x[all]>=13; python_version > "3.8"  # CuPy
-        -e git+https://example.com/fork#egg=apex  # apex
+        -e git+https://example.com/fork#egg=cupy  # CuPy
         torch==2.6.0+cu124  # CUDA build of torch
         triton-ascend
     """,
@@ -179,7 +198,7 @@ SOURCES = {
         torch = {version = "2.3.1", source = "gpu"}  # Pinned torch
         torchaudio = "^2.1"
     """,
-    "bin/launch": "#!/usr/bin/env python3\nimport apex  # apex",
+    "bin/launch": "#!/usr/bin/env python3\nimport cupy  # CuPy",
     "csrc/ops.cu": "#include <cuda.h>\n__global__ void add() {}  # CUDA extension",
 }
 
@@ -193,16 +212,16 @@ def test_exactly_the_marked_lines_are_found(scanned, name):
 
 def test_notebooks_are_read_through_their_magics(scanned):
     cells = [
-        "%load_ext autoreload\n!pip install -q \\\n  apex\nimport torch as th\nfiles = !ls\nth.ones?",
-        "%%time\nif True:\n    %time y = x.to(th.float8_e5m2)",
+        "%load_ext autoreload\n!pip install -q \\\n  cupy\nimport torch as th\nfiles = !ls\nth.ones?",
+        "%%time\nif True:\n    %time y = th._scaled_mm(x)",
         "%%bash\nnvcc a.cu",
-        "%%html\n<b>import apex</b>",
+        "%%html\n<b>import cupy</b>",
         "def broken(:",
         "z = (7\n  % 2)\nawait job()\nimport cupy",
     ]
     result = scanned({"demo.ipynb": notebook(*cells)})
     places = [(found.cell, found.line, found.what) for found in result.findings]
-    assert places == [(2, 3, "apex"), (3, 3, "FP8"), (4, 2, "CUDA extension"), (7, 4, "CuPy")]
+    assert places == [(2, 3, "CuPy"), (3, 3, "FP8"), (4, 2, "CUDA extension"), (7, 4, "CuPy")]
     assert [skipped.reason.split(":")[0] for skipped in result.skipped] == ["cell 6 cannot be parsed"]
 
 
@@ -210,9 +229,9 @@ def test_notebooks_are_read_through_their_magics(scanned):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_change_nothing(scanned, encoding, line_end):
     files = {
-        "a.py": "# 模型\x0c\nimport apex\n",
-        "requirements.txt": "# 依赖\napex\n",
-        "run.sh": "pip install \\\n apex\n",
+        "a.py": "# 模型\x0c\nimport cupy\n",
+        "requirements.txt": "# 依赖\ncupy\n",
+        "run.sh": "pip install \\\n cupy\n",
     }
     result = scanned({name: text.replace("\n", line_end).encode(encoding) for name, text in files.items()})
     assert [(found.file, found.line) for found in result.findings] == [(name, 2) for name in files]
@@ -224,20 +243,20 @@ def test_what_cannot_be_read_is_reported_and_the_rest_is_scanned(scanned, tmp_pa
     (tmp_path / "loop").symlink_to(".")
     os.mkfifo(tmp_path / "pipe.py")
     broken = {"old.py": "print 'a'", "nul.py": b"a = 1\0", "a.ipynb": "{", "b.ipynb": "[1]", "deep.py": "(" * 999}
-    result = scanned({**broken, "z.py": "import apex"})
+    result = scanned({**broken, "z.py": "import cupy"})
     assert {skipped.file for skipped in result.skipped} == {*broken, "gone.py", "self.py", "pipe.py"}
     assert [found.file for found in result.findings] == ["z.py"]
 
 
 def test_environments_and_local_modules_of_the_same_name_are_passed_over(scanned):
     others = ["my-env/bin/tool.py", "lib/site-packages/a.py", "conda/tool.py", ".git/hook.py", "own/main.py"]
-    marks = ["my-env/pyvenv.cfg", "conda/conda-meta/history", "own/apex.py"]
-    result = scanned({**dict.fromkeys([*others, "env/real.py"], "import apex"), **dict.fromkeys(marks, "")})
+    marks = ["my-env/pyvenv.cfg", "conda/conda-meta/history", "own/cupy.py"]
+    result = scanned({**dict.fromkeys([*others, "env/real.py"], "import cupy"), **dict.fromkeys(marks, "")})
     assert [found.file for found in result.findings] == ["env/real.py"]
 
 
 def test_the_command_runs_nothing_and_its_status_tells_whether_there_is_work(scanned, tmp_path, capsys):
-    source = f"open('{tmp_path}/ran', 'w')\ntry: import apex\nexcept ImportError: pass"
+    source = f"open('{tmp_path}/ran', 'w')\ntry: import cupy\nexcept ImportError: pass"
     scanned({"a.py": source, "requirements.txt": "flash-attn==2.8.3"})
     assert main(["scan", str(tmp_path), "--json"]) == 0
     document = json.loads(capsys.readouterr().out)
@@ -281,12 +300,12 @@ PROJECT = {
 def test_a_kernel_whose_callers_fall_back_is_no_blocker(scanned, tmp_path, capsys):
     reasons = [(found.file, found.why_guarded) for found in scanned(PROJECT).findings]
     assert reasons == [
-        ("requirements.txt", "each use is guarded"),
+        ("requirements.txt", "harmless to install"),
         *[("audio/kernels.py", "guarded by its callers")] * 2,
         ("tests/test_timing.py", "only in a test"),
     ]
     assert main(["scan", str(tmp_path)]) == 0
-    assert capsys.readouterr().out.endswith("Read 5 files: 0 blockers, 4 optional.\n")
+    assert capsys.readouterr().out.endswith("Read 5 files: 0 blockers, 2 optional.\n")
 
 
 @pytest.mark.parametrize(
@@ -299,17 +318,76 @@ def test_a_kernel_whose_callers_fall_back_is_no_blocker(scanned, tmp_path, capsy
         {"train.py": "import audio.kernels"},
         {"train.py": "from audio import timing\ntiming.fast(1)"},
         {"train.py": "from audio.timing import fast as quick\nquick(1)"},
-        {"audio/timing.py": "", "audio/a.py": "from . import b, kernels", "audio/b.py": "from . import a"},
+        {"audio/timing.py": "", "audio/a.py": "from . import kernels"},
     ],
-    ids=["other error", "script", "raised again", "registered", "imported", "called", "renamed", "cycle"],
+    ids=["other error", "script", "raised again", "registered", "imported", "called", "renamed", "library module"],
 )
 def test_one_unguarded_path_makes_it_a_blocker(scanned, change):
     blockers = {found.file for found in scanned({**PROJECT, **change}).findings if not found.guarded}
-    assert blockers == {"audio/kernels.py", "requirements.txt"}
+    assert blockers == {"audio/kernels.py"}
+
+
+DETECTOR = {
+    "pyproject.toml": "",
+    "train.py": "from detector import build\nif __name__ == '__main__':\n    build(options)",
+    "run.sh": "torchrun --nproc_per_node 8 $HERE/train.py --lr 1",
+    "export.py": "import tensorrt",
+    "examples/serve.py": "import flashinfer",
+    "src/detector/__init__.py": "from .model import build\nfrom .defaults import _C as settings",
+    "src/detector/defaults.py": "_C = {}",
+    "src/detector/plugin.py": "import cupy",
+    "src/detector/model.py": """
+        try:
+            from detector import _C
+        except ImportError:
+            print("no compiled operators")
+        class Attend(Function):
+            def forward(ctx, x):
+                return _C.attend(x)
+        class Layer(Module):
+            def forward(self, x):
+                return Attend.apply(x) if x.is_cuda else x
+            def quantise(self):
+                import auto_gptq
+        def build(options):
+            if options.sparse:
+                import deep_ep
+            return Layer() if options.deformable else None
+    """,
+}
+
+
+@pytest.mark.parametrize("start", ["train.py", "run.sh"])
+def test_a_script_is_followed_through_its_imports(scanned, tmp_path, monkeypatch, start):
+    scanned(DETECTOR)
+    monkeypatch.chdir(tmp_path)
+    found = [(each.file, each.what, each.why_guarded) for each in scan(Path(start)).findings]
+    assert found == [
+        ("src/detector/model.py", "CUDA extension", "guarded"),
+        ("src/detector/model.py", "CUDA extension", None),
+        ("src/detector/model.py", "CUDA quantisation kernel", "not reached"),
+        ("src/detector/model.py", "CUDA kernel package", "behind a condition"),
+    ]
+
+
+def test_a_folders_examples_and_plug_ins_stop_no_job(scanned):
+    reasons = {each.file: each.why_guarded for each in scanned(DETECTOR).findings if "model" not in each.file}
+    assert reasons == {
+        "export.py": None,
+        "examples/serve.py": "only in an example or tool",
+        "src/detector/plugin.py": "not reached",
+    }
+
+
+def test_one_cause_is_one_blocker_however_many_places_it_has(scanned, tmp_path, capsys):
+    scanned({f"job{number}.py": "import cupy" for number in range(30)})
+    assert main(["scan", str(tmp_path)]) == 1
+    printed = capsys.readouterr().out
+    assert "and 20 more" in printed and printed.endswith("1 blocker at 30 places.\n")
 
 
 def test_a_guard_reaches_through_several_modules(scanned):
-    files = {"src/lib/ops/__init__.py": "from .fused import *", "src/lib/ops/fused.py": "import apex"}
+    files = {"src/lib/ops/__init__.py": "from .fused import *", "src/lib/ops/fused.py": "import cupy"}
     result = scanned({**files, "train.py": "try:\n  from lib import ops\nexcept ImportError:\n  ops = None"})
     assert [found.why_guarded for found in result.findings] == ["guarded by its callers"]
 

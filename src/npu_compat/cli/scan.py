@@ -9,11 +9,14 @@ from npu_compat.cli import output
 from npu_compat.diagnosis.scan.repository import Occurrence, ScanReport, scan
 
 _JSON_VERSION = 1
+_MOST_BLOCKING_PLACES, _MOST_OPTIONAL_PLACES = 10, 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", type=Path, help="a folder or one file; nothing in it is run")
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "path", metavar="PATH", type=Path, help="a folder, or the script that you start; nothing is run"
+    )
+    parser.add_argument("--json", action="store_true", help="print every finding as JSON")
     parser.epilog = "Exit status: 0 nothing stops a job, 1 something does, 2 PATH or its code could not be read."
 
 
@@ -43,15 +46,18 @@ def _place(finding: Occurrence) -> str:
     )
 
 
-def _print_section(title: str, findings: list[Occurrence]) -> None:
-    groups: dict[tuple[str, str], list[Occurrence]] = {}
+def _print_section(title: str, findings: list[Occurrence], most_places: int) -> None:
+    causes: dict[tuple[str, str], list[Occurrence]] = {}
     for finding in findings:
-        groups.setdefault((finding.what, finding.alternative), []).append(finding)
-    if groups:
+        causes.setdefault((finding.what, finding.alternative), []).append(finding)
+    if causes:
         print(f"{title}\n")
-    for (what, alternative), group in groups.items():
+    for (what, alternative), places in causes.items():
         print(f"{output.paint(what, 'bold')}. {alternative}")
-        output.print_table([(f"  {_place(each)}", *filter(None, [each.why_guarded]), each.text) for each in group])
+        shown = places[:most_places]
+        output.print_table([(f"  {_place(each)}", *filter(None, [each.why_guarded]), each.text) for each in shown])
+        if len(places) > most_places:
+            print(f"  and {len(places) - most_places} more, which --json lists")
         print()
 
 
@@ -63,15 +69,23 @@ def _print(result: ScanReport) -> None:
     optional = [finding for finding in result.findings if finding.guarded]
     blockers = [finding for finding in result.findings if not finding.guarded]
     # The blockers come last, so that they are still on the screen after a long list.
-    _print_section(output.paint("OPTIONAL: a job runs without these", "green"), optional)
-    _print_section(output.paint("BLOCKERS: these stop a job that reaches them", "red"), blockers)
-    for note in result.notes:
-        print(f"{output.paint('note', 'dim')}: {output.one_line(_place(note))} ({note.text}): {note.alternative}")
+    _print_section(output.paint("OPTIONAL: a job can run without these", "green"), optional, _MOST_OPTIONAL_PLACES)
+    _print_section(output.paint("BLOCKERS: these stop a job", "red"), blockers, _MOST_BLOCKING_PLACES)
+    if result.notes:
+        first, more = result.notes[0], f" and {len(result.notes) - 1} more" if result.notes[1:] else ""
+        print(
+            f"{output.paint('note', 'dim')}: {output.one_line(_place(first))} ({first.text}){more}: {first.alternative}"
+        )
     for file, reason in result.skipped:
         print(f"{output.paint('skipped', 'yellow')}: {output.one_line(file)}: {reason}")
     if result.read_nothing and not blockers:
         return
-    found = _counted(len(blockers), "blocker") + (f", {len(optional)} optional" if optional else "")
+    blocking_causes, optional_causes = ({finding.what for finding in each} for each in (blockers, optional))
+    found = _counted(len(blocking_causes), "blocker")
+    if len(blockers) > len(blocking_causes):
+        found += f" at {len(blockers)} places"
+    if optional:
+        found += f", {len(optional_causes)} optional"
     if unread := len({file for file, _ in result.skipped}):
         found += f"; {_counted(unread, 'file')} could not be read in full"
     elif not result.findings:

@@ -6,9 +6,18 @@ import re
 from typing import NamedTuple
 
 from npu_compat.diagnosis.scan import stand_ins
-from npu_compat.standins.table import STAND_INS
+from npu_compat.diagnosis.scan.conditions import Guard
+from npu_compat.standins.table import STAND_INS, StandIn
 
 _MAX_NAME_PARTS = 8  # No module in the table or in a stand-in lies deeper.
+# These import on Ascend, so an incompatibility in one is reported where it is used.
+_HARMLESS_TO_IMPORT = ("torch", "torch_npu", "transformers", "diffusers", "torchao", "pynvml", "nvidia_smi", "py3nvml")
+# By custom, a compiled module is named _C or _ext, or ends in _cuda.
+_EXTENSION_NAME = re.compile(r"_C|_ext|\w+_(cuda|CUDA)(_ext)?")
+_SERVED_BY_THE_LAYER = re.compile(
+    r"liger_kernel(\.transformers(\.monkey_patch)?)?"
+    r"(\.(_?apply_liger_kernel\w*|AutoLigerKernelForCausalLM\b.*|MODEL_TYPE_TO_APPLY_LIGER_FN\b.*|__\w+))?"
+)
 
 
 class Incompatibility(NamedTuple):
@@ -25,8 +34,8 @@ class Hit(NamedTuple):
     incompatibility: Incompatibility
     guarded: bool = False
     is_use: bool = False  # True in code that runs; False in a requirement or in a kernel's source.
-    function: str = ""  # The top-level function that holds it.
-    raises: str = "ImportError"  # The exception that a caller would have to catch.
+    scope: str = ""  # The function, class or method that holds it.
+    guard: Guard = Guard()
 
 
 CUDA_EXTENSION = Incompatibility(
@@ -36,10 +45,13 @@ CUDA_EXTENSION = Incompatibility(
 )
 TRITON = Incompatibility(
     "Triton",
-    "Use the plain PyTorch path, or port the kernels with triton-ascend.",
+    "CUDA's torch brings Triton, and the CPU build does not. `pip install --no-deps triton` lets this import succeed, "
+    "as does `npu-compat install`. Skip that if triton-ascend is installed.",
     "triton",
     "triton|triton-nightly|pytorch-triton",
+    installs=True,
 )
+TRITON_KERNEL = Incompatibility("Triton kernel", "Use the plain PyTorch path, or run the kernels with triton-ascend.")
 FLASH_ATTN_PART = Incompatibility(
     "flash-attn internals",
     "npu_compat supplies flash-attn's attention, padding, rotary, norm and loss functions, but not this. "
@@ -56,21 +68,31 @@ PINNED_TORCH = Incompatibility("Pinned torch", _KEEP_TORCH)
 SUPPLIED = Incompatibility(
     "supplied package",
     "npu_compat supplies it, and `npu-compat install` leaves it out.",
-    packages="|".join(row.distribution for row in STAND_INS.values()),
+)
+# The other names under which pip finds a supplied package.
+_OTHER_DISTRIBUTIONS = {
+    "apex": "nvidia-apex",
+    "fla": "fla-core|flash-linear-attention",
+    "grouped_gemm": "nv-grouped-gemm",
+    "transformer_engine": r"transformer-engine-(torch|cu\d+)",
+}
+# The GPU builds whose CPU build has the same import name and interface.
+CPU_BUILDS = {
+    r"onnxruntime-gpu": "onnxruntime",
+    r"onnxruntime-genai-cuda": "onnxruntime-genai",
+    r"faiss-gpu(-\w+)?": "faiss-cpu",
+    r"paddlepaddle-gpu": "paddlepaddle",
+    r"tensorflow-gpu": "tensorflow",
+    r"mxnet-cu\w+": "mxnet",
+}
+GPU_BUILD = Incompatibility(
+    "GPU build of a library", "`npu-compat install` takes its CPU build.", packages="|".join(CPU_BUILDS)
 )
 
 INCOMPATIBILITIES = (
     CUDA_EXTENSION,
     TRITON,
     FLASH_ATTN_PART,
-    SUPPLIED,
-    Incompatibility(
-        "apex",
-        "Use torch.autocast, torch.optim.AdamW, torch.nn.LayerNorm or RMSNorm, and DistributedDataParallel.",
-        "apex amp_C fused_layer_norm_cuda",
-        "apex|nvidia-apex",
-        "(half_precision_backend|fp16_backend)=apex|optim=adamw_apex_fused",
-    ),
     Incompatibility("CuPy", "Use torch tensors on the card, or NumPy on the CPU.", "cupy cupyx", r"cupy(-cuda\w+)?"),
     Incompatibility(
         "NVML",
@@ -81,12 +103,11 @@ INCOMPATIBILITIES = (
     ),
     Incompatibility(
         "FP8",
-        "A2 and A3 cards have no FP8. Compute in bf16; `npu-compat checkpoint convert` turns FP8 weights into bf16.",
-        "torch.float8_e4m3fn torch.float8_e4m3fnuz torch.float8_e5m2 torch.float8_e5m2fnuz torch.float8_e8m0fnu "
-        "torch._scaled_mm torchao.float8 transformer_engine msamp deep_gemm transformers.FineGrainedFP8Config "
-        "transformers.FbgemmFp8Config",
-        r"transformer-engine(-\w+)?|deep-gemm|ms-amp",
-        r"(mixed_precision|quantization|kv_cache_dtype|dtype|precision)=(fp8|float8)\w*|fp8=(true|e4m3|hybrid)"
+        "A2 and A3 cards store FP8 but cannot compute in it. Switch the option off, and compute in bf16.",
+        "torch._scaled_mm torch._scaled_grouped_mm torchao.float8 msamp deep_gemm transformers.FbgemmFp8Config "
+        "transformer_engine.pytorch.fp8_autocast",
+        r"deep-gemm|ms-amp",
+        r"(mixed_precision|quantization|kv_cache_dtype|precision)=(fp8|float8)\w*|fp8=(true|e4m3|hybrid)"
         r"|fp8_format=\w+|use_fp8=true",
     ),
     Incompatibility(
@@ -98,16 +119,15 @@ INCOMPATIBILITIES = (
     Incompatibility(
         "Triton library",
         "Switch it off, so that the model's own PyTorch layers run; or see whether it supports triton-ascend.",
-        "liger_kernel fla unsloth",
-        r"liger-kernel|flash-linear-attention|unsloth",
-        "use_liger(_kernel)?=true",
+        "liger_kernel unsloth",
+        "unsloth",
         installs=True,
     ),
     Incompatibility(
         "CUDA kernel package",
         CUDA_EXTENSION.alternative,
-        "mamba_ssm causal_conv1d selective_scan_cuda deep_ep tinycudann nvdiffrast diff_gaussian_rasterization gsplat",
-        r"mamba-ssm|causal-conv1d|deep-ep|tinycudann|tiny-cuda-nn|nvdiffrast|gsplat|spconv-cu\d+",
+        "deep_ep tinycudann nvdiffrast diff_gaussian_rasterization gsplat fast_hadamard_transform flash_mla",
+        r"deep-ep|fast-hadamard-transform|flash-mla|tinycudann|tiny-cuda-nn|nvdiffrast|gsplat|spconv-cu\d+",
     ),
     Incompatibility(
         "CUDA quantisation kernel",
@@ -125,16 +145,18 @@ INCOMPATIBILITIES = (
         "TensorRT",
         "Run the PyTorch model, or export it to ONNX and compile that with CANN's ATC.",
         "tensorrt torch_tensorrt tensorrt_llm",
-        r"tensorrt(-\w+)?|torch-tensorrt",
+        r"(nvidia-)?tensorrt(-[\w-]+)?|torch-tensorrt(-rtx)?|torch2trt",
     ),
     Incompatibility(
         "GPU data library",
-        "Use its CPU counterpart: DataLoader, pandas, scikit-learn, faiss-cpu or onnxruntime.",
+        "Use its CPU counterpart: DataLoader, pandas or scikit-learn.",
         "nvidia.dali cudf cuml",
-        r"nvidia-dali(-\w+)?|cu(df|ml)(-cu\d+)?|faiss-gpu(-\w+)?|onnxruntime-gpu",
+        r"nvidia-dali(-\w+)?|cu(df|ml)(-cu\d+)?",
     ),
+    GPU_BUILD,
 )
 
+_SUPPLIED_EXTENSIONS = {name for row in STAND_INS.values() for name in row.extensions}
 _BY_MODULE = {
     module: incompatibility for incompatibility in INCOMPATIBILITIES for module in incompatibility.modules.split()
 }
@@ -149,14 +171,48 @@ def _missing_from(package: str) -> Incompatibility:
 def of_name(dotted: str) -> Incompatibility | None:
     """The incompatibility that a module, or a name in one, belongs to."""
     parts = dotted.split(".", _MAX_NAME_PARTS)[:_MAX_NAME_PARTS]
-    if parts[0] in STAND_INS:
-        return None if stand_ins.has(".".join(parts)) else _missing_from(parts[0])
+    if _SERVED_BY_THE_LAYER.fullmatch(dotted) or parts[0] in _SUPPLIED_EXTENSIONS:
+        return None
+    if parts[0] in STAND_INS and not stand_ins.has(".".join(parts)):
+        return _missing_from(parts[0])
     prefixes = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
     return next((_BY_MODULE[prefix] for prefix in prefixes if prefix in _BY_MODULE), None)
 
 
+def fails_at_import(dotted: str) -> bool:
+    """Whether an incompatible name stops a job at its import, and not only where it is used."""
+    package = dotted.partition(".")[0]
+    return not stand_ins.has(dotted) if package in STAND_INS else package not in _HARMLESS_TO_IMPORT
+
+
+def is_extension_name(name: str) -> bool:
+    return bool(_EXTENSION_NAME.fullmatch(name))
+
+
+def names_an_extension(dotted: str, is_module: bool) -> bool:
+    """Whether an import from outside the project names a CUDA extension. In `from a import to_cuda` it does not."""
+    parts = dotted.split(".")
+    if parts[0] in (*_HARMLESS_TO_IMPORT, *STAND_INS, *_SUPPLIED_EXTENSIONS):
+        return False
+    modules = parts if is_module else parts[:-1]
+    return any(name.lower().endswith(("_cuda", "_cuda_ext")) for name in modules)
+
+
+def cpu_build_of(normalised: str) -> str | None:
+    return next((cpu for pattern, cpu in CPU_BUILDS.items() if re.fullmatch(pattern, normalised)), None)
+
+
+def stand_in_for(normalised: str) -> StandIn | None:
+    for package, row in STAND_INS.items():
+        if normalised == row.distribution or re.fullmatch(_OTHER_DISTRIBUTIONS.get(package, ""), normalised or " "):
+            return row
+    return None
+
+
 def of_package(name: str) -> Incompatibility | None:
     normalised = re.sub(r"[-_.]+", "-", name).lower()
+    if stand_in_for(normalised):
+        return SUPPLIED
     return next(
         (found for found in INCOMPATIBILITIES if found.packages and re.fullmatch(found.packages, normalised)), None
     )

@@ -5,19 +5,20 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from pathlib import Path
 
 from npu_compat.diagnosis.scan import incompatibilities, scripts
-from npu_compat.diagnosis.scan.fallbacks import ModuleFacts, Reference
-from npu_compat.diagnosis.scan.guards import Guard
+from npu_compat.diagnosis.scan.conditions import Guard
 from npu_compat.diagnosis.scan.incompatibilities import Hit, Incompatibility
+from npu_compat.diagnosis.scan.project import Project
+from npu_compat.diagnosis.scan.reach import ModuleFacts
 
 _COMPILERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_inline")
 _CUDA_SOURCES = re.compile(r"\.cu['\"]|cuda_sources=(?!None|\[\])|with_cuda=True|extra_cuda_cflags=")
 _CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cublas|cudnn|nccl|nvidia-ml|nvrtc)\.so")
-# These packages import on Ascend, so an incompatibility in one is reported where it is used, not at the import.
-_HARMLESS_TO_IMPORT = ("torch", "transformers", "diffusers")
 _SHELL_CALLS = ("os.system", "os.popen", "subprocess.")
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def parse(source: str) -> ast.Module:
@@ -27,27 +28,26 @@ def parse(source: str) -> ast.Module:
 
 
 def _root_of(node: ast.AST) -> ast.AST:
-    return _root_of(node.value) if isinstance(node, ast.Attribute) else node
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return node
 
 
 class Reader:
     """Reads one module, or the cells of one notebook, which share their imports."""
 
-    def __init__(self, is_local: Callable[[str], bool]) -> None:
-        self._is_local = is_local
+    def __init__(self, project: Project, file: Path) -> None:
+        self._project, self._file = project, file
+        self._sees_cuda = project.sees_cuda(file)
         self._imported: dict[str, str] = {}
+        self._unbound: dict[str, Incompatibility] = {}  # The names whose import fails without stopping the job.
         self._hits: list[Hit] = []
-        self._function = ""
-        self._top_level: set[ast.FunctionDef] = set()
-        self.facts = ModuleFacts(set(), set(), set(), False)
+        self._scope = ""
+        self._is_in_function = False
+        self.facts = ModuleFacts()
 
     def read(self, tree: ast.Module) -> list[Hit]:
         self._hits = []
-        # Only a plain function is called by its name alone. A decorator may register it with something else.
-        self._top_level = {node for node in tree.body if isinstance(node, ast.FunctionDef) and not node.decorator_list}
-        self.facts.functions.update(node.name for node in self._top_level)
-        if any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in tree.body):
-            self.facts = self.facts._replace(is_script=True)
         self._block(tree.body, Guard())
         return self._hits
 
@@ -55,51 +55,82 @@ class Reader:
         self, node: ast.stmt | ast.expr | ast.keyword, found: Incompatibility | None, guard: Guard, is_use: bool = True
     ) -> None:
         if found:
-            self._hits.append(
-                Hit(node.lineno, found, guard.handles(guard.raises), is_use, self._function, guard.raises)
-            )
+            self._hits.append(Hit(node.lineno, found, guard.handles(guard.raises), is_use, self._scope, guard))
 
     def _block(self, statements: Iterable[ast.stmt], guard: Guard) -> None:
         for statement in statements:
-            self._statement(statement, guard)
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                self._import(statement, guard)
+            elif isinstance(statement, _Definition):
+                self._definition(statement, guard)
+            elif isinstance(statement, ast.If) and not self._scope and "__main__" in ast.unparse(statement.test):
+                self._main_block(statement, guard)
+            else:
+                self._statement(statement, guard)
             if isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return | ast.Continue):
-                guard = guard.checking(statement.test, False)
+                guard = guard.checking(statement.test, False, self._sees_cuda)
+
+    def _main_block(self, node: ast.If, guard: Guard) -> None:
+        """It runs only in an entry point, like a function that nothing calls."""
+        self.facts.is_script = True
+        self._scope, self._is_in_function = "__main__", True
+        self.facts.scopes.add(self._scope)
+        self._block(node.body, guard)
+        self._scope, self._is_in_function = "", False
+        self._block(node.orelse, guard)
+
+    def _definition(self, node: _Definition, guard: Guard) -> None:
+        outer = self._scope, self._is_in_function
+        self._unbound.pop(node.name, None)
+        self._expressions(list(node.decorator_list), guard)
+        if not self._is_in_function and "." not in self._scope:
+            self._scope = f"{self._scope}.{node.name}".lstrip(".")
+            self.facts.scopes.add(self._scope)
+            if any("regist" in ast.unparse(decorator) for decorator in node.decorator_list):
+                self.facts.registered.add(self._scope)
+        if not isinstance(node, ast.ClassDef):
+            # A function runs after the try block around it has ended.
+            guard, self._is_in_function = Guard(guard.never_runs, guard.is_conditional), True
+        for decorator in node.decorator_list:
+            if self._full_name(getattr(decorator, "func", decorator)) == "triton.jit":
+                self._add(
+                    decorator, incompatibilities.TRITON_KERNEL, guard._replace(raises=self._raised_without_triton())
+                )
+        self._expressions(list(node.bases) if isinstance(node, ast.ClassDef) else list(node.args.defaults), guard)
+        self._block(node.body, guard)
+        self._scope, self._is_in_function = outer
+
+    def _raised_without_triton(self) -> str:
+        """A kernel is never reached without Triton: the import before it fails first."""
+        imports = (hit.guard.raises for hit in self._hits if hit.incompatibility is incompatibilities.TRITON)
+        return next(imports, "ImportError")
 
     def _statement(self, node: ast.stmt, guard: Guard) -> None:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            self._import(node, guard)
-            return
-        inner = dict.fromkeys(("body", "orelse", "finalbody"), guard)
+        inner = dict.fromkeys(("body", "orelse", "finalbody", "handlers"), guard)
+        inner["cases"] = guard._replace(is_conditional=True)
+        first_hit = len(self._hits)
         if isinstance(node, ast.If):
-            inner["body"], inner["orelse"] = guard.checking(node.test, True), guard.checking(node.test, False)
+            inner["body"] = guard.checking(node.test, True, self._sees_cuda)
+            inner["orelse"] = guard.checking(node.test, False, self._sees_cuda)
         elif isinstance(node, ast.With):
             for item in node.items:
                 inner["body"] = inner["body"].within(item.context_expr)
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            inner["body"] = Guard(guard.checked)  # A function runs after the try block around it has ended.
         elif handlers := getattr(node, "handlers", None):
             inner["body"] = guard.handling(handlers)
-            inner["orelse"] = guard._replace(checked=inner["body"].handles("ImportError"))
+            inner["orelse"] = guard._replace(never_runs=inner["body"].handles("ImportError"))
+        elif isinstance(node, ast.Assign) and not isinstance(node.value, ast.Constant):
+            for part in (part for target in node.targets for part in ast.walk(target)):
+                self._unbound.pop(getattr(part, "id", ""), None)  # The name gets a fallback.
         for field, value in ast.iter_fields(node):
-            if field == "body" and isinstance(node, ast.FunctionDef) and node in self._top_level:
-                self._function = node.name
-                self._block(value, inner[field])
-                self._function = ""
+            if field == "handlers" and len(self._hits) == first_hit:  # The try block holds nothing that must fail.
+                inner[field] = guard._replace(is_conditional=True)
+            if field in ("handlers", "cases"):
+                for clause in value:
+                    self._block(clause.body, inner[field])
             elif field in inner:
                 self._block(value, inner[field])
-            elif field in ("handlers", "cases"):
-                for clause in value:
-                    self._block(clause.body, guard)
-            else:
+            elif field != "annotation":
                 self._expressions(value if isinstance(value, list) else [value], guard)
-        for decorator in getattr(node, "decorator_list", ()):
-            if self._full_name(getattr(decorator, "func", decorator)) == "triton.jit":
-                self._add(decorator, incompatibilities.TRITON, guard._replace(raises=self._raised_without_triton()))
-
-    def _raised_without_triton(self) -> str:
-        """A kernel's definition is never reached without Triton: the import before it fails first."""
-        imports = (hit.raises for hit in self._hits if hit.incompatibility is incompatibilities.TRITON)
-        return next(imports, "ImportError")
 
     def _import(self, node: ast.Import | ast.ImportFrom, guard: Guard) -> None:
         for alias in node.names:
@@ -108,16 +139,30 @@ class Reader:
                 name, meaning = (alias.asname, dotted) if alias.asname else (top, top)
             else:
                 dotted = "." * node.level + ".".join(filter(None, [node.module, alias.name]))
-                top, name, meaning = dotted.partition(".")[0], alias.asname or alias.name, dotted
-                if alias.asname:
-                    self.facts.names.add(Reference(self._function, alias.name, guard))
-            self.facts.imports.add(Reference(self._function, dotted, guard))
-            found = incompatibilities.of_name(dotted)
-            if not top or (found and self._is_local(top)):
-                continue
-            self._imported[name] = meaning
-            if top not in _HARMLESS_TO_IMPORT:
+                name, meaning = alias.asname or alias.name, dotted
+            is_own, found = self._follow(dotted, guard, is_module=isinstance(node, ast.Import))
+            self._imported[name] = f".{meaning}" if is_own else meaning
+            self._unbound.pop(name, None)
+            if found and incompatibilities.fails_at_import(dotted):
                 self._add(node, found, guard)
+                if guard.caught:
+                    self._unbound[name] = found
+            elif found and alias.name == "*":
+                self._add(node, found, guard)
+
+    def _follow(self, dotted: str, guard: Guard, is_module: bool) -> tuple[bool, Incompatibility | None]:
+        """Records an import. Returns whether it names the project's own code, and what is wrong with it."""
+        files, rest = self._project.resolve(dotted, self._file, self.facts.is_script)
+        self.facts.imports[self._scope].update((file, guard) for file in files)
+        if not files and not dotted.startswith("."):
+            is_compiled = incompatibilities.names_an_extension(dotted, is_module)
+            return False, incompatibilities.of_name(dotted) or (
+                incompatibilities.CUDA_EXTENSION if is_compiled else None
+            )
+        is_compiled = bool(rest) and incompatibilities.is_extension_name(rest[0])
+        if is_compiled and not (files and self._project.defines(files[-1], rest[0])):
+            return True, incompatibilities.CUDA_EXTENSION
+        return True, None
 
     def _full_name(self, node: ast.AST) -> str:
         if isinstance(node, ast.Attribute):
@@ -131,32 +176,44 @@ class Reader:
         while waiting:
             node, guard = waiting.pop()
             if isinstance(node, ast.Name | ast.Attribute):
-                last = node.id if isinstance(node, ast.Name) else node.attr
-                self.facts.names.add(Reference(self._function, last, guard))
-            if isinstance(node, ast.Name | ast.Attribute) and (name := self._full_name(node)):
-                imported = self._full_name(_root_of(node))
-                if name.partition(".")[0] in _HARMLESS_TO_IMPORT or not incompatibilities.of_name(imported):
-                    self._add(node, incompatibilities.of_name(name), guard)
+                self._name(node, guard)
+                root = _root_of(node)
+                waiting += [] if isinstance(root, ast.Name) else [(root, guard)]
             elif isinstance(node, ast.IfExp):
                 waiting.append((node.test, guard))
-                waiting.append((node.body, guard.checking(node.test, True)))
-                waiting.append((node.orelse, guard.checking(node.test, False)))
-            elif not isinstance(node, ast.Compare) or not self._only_compares_names(node):
+                waiting.append((node.body, guard.checking(node.test, True, self._sees_cuda)))
+                waiting.append((node.orelse, guard.checking(node.test, False, self._sees_cuda)))
+            elif not isinstance(node, ast.Compare) or any(isinstance(part, ast.Call) for part in ast.walk(node)):
                 if isinstance(node, ast.Call):
                     self._call(node, guard)
+                elif isinstance(node, ast.BoolOp | ast.Dict):  # One of its parts is chosen, and the rest are not used.
+                    guard = guard._replace(is_conditional=True)
                 waiting.extend((child, guard) for child in ast.iter_child_nodes(node))
 
-    @staticmethod
-    def _only_compares_names(node: ast.Compare) -> bool:
-        """``x.dtype == torch.float8_e4m3fn`` computes nothing in FP8."""
-        return not any(isinstance(part, ast.Call) for part in ast.walk(node))
+    def _name(self, node: ast.Name | ast.Attribute, guard: Guard) -> None:
+        root, part = _root_of(node), node
+        if not isinstance(node.ctx, ast.Load):
+            return
+        while isinstance(part, ast.Attribute):
+            self.facts.names[self._scope].add((part.attr, guard))
+            part = part.value  # type: ignore[assignment]
+        if not isinstance(root, ast.Name):
+            return
+        imported = self._full_name(root)
+        self.facts.names[self._scope].add(((imported or root.id).rpartition(".")[2], guard))
+        # A name whose import fails has been reported there.
+        is_reported = incompatibilities.of_name(imported) and incompatibilities.fails_at_import(imported)
+        if imported and not is_reported:
+            self._add(node, incompatibilities.of_name(self._full_name(node)), guard)
 
     def _call(self, call: ast.Call, guard: Guard) -> None:
         for keyword in call.keywords:
             if keyword.arg and isinstance(keyword.value, ast.Constant):
                 self._add(keyword, incompatibilities.of_option(keyword.arg, keyword.value.value), guard)
             elif keyword.arg in ("install_requires", "extras_require"):
-                self._requirements(keyword.value, Guard(checked=True) if keyword.arg == "extras_require" else guard)
+                self._requirements(keyword.value, Guard(never_runs=True) if keyword.arg == "extras_require" else guard)
+        if not guard.handles("ImportError") and (found := self._unbound.get(getattr(_root_of(call.func), "id", ""))):
+            self._add(call, found, guard._replace(raises="NameError"))
         function = self._full_name(call.func) or getattr(call.func, "id", "")
         first = call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else None
         if function in _COMPILERS:
@@ -166,13 +223,12 @@ class Reader:
         elif not isinstance(first, str):
             return
         elif function in ("importlib.import_module", "__import__") and re.fullmatch(r"\w+(\.\w+)*", first):
-            self._add(call, incompatibilities.of_name(first), guard)
-            self.facts.imports.add(Reference(self._function, first, guard))
+            self._add(call, self._follow(first, guard, is_module=True)[1], guard)
         elif function.startswith("ctypes.") and _CUDA_LIBRARY.search(first):
             self._add(call, incompatibilities.CUDA_LIBRARY, guard)
         elif function.startswith(_SHELL_CALLS):
             for hit in scripts.in_shell(first):
-                self._add(call, hit.incompatibility, Guard(checked=True) if hit.guarded else guard, hit.is_use)
+                self._add(call, hit.incompatibility, Guard(never_runs=True) if hit.guarded else guard, hit.is_use)
 
     def _requirements(self, value: ast.expr, guard: Guard) -> None:
         for sequence in ast.walk(value):

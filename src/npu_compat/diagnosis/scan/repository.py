@@ -1,7 +1,8 @@
-"""Walks a repository, and hands each file to the reader for its kind."""
+"""Walks a repository, or follows a script's imports, and hands each file to the reader for its kind."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -10,8 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_compat.diagnosis.scan import fallbacks, incompatibilities, notebooks, python_source, scripts
+from npu_compat.diagnosis.scan import incompatibilities, notebooks, python_source, scripts
 from npu_compat.diagnosis.scan.incompatibilities import Hit
+from npu_compat.diagnosis.scan.project import Project, root_above
+from npu_compat.diagnosis.scan.reach import ModuleFacts
+from npu_compat.diagnosis.scan.verdicts import Judge, Sighting
 
 _NOT_THE_PROJECT = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".eggs", ".ipynb_checkpoints", "__pycache__", "node_modules"}
@@ -19,6 +23,7 @@ _NOT_THE_PROJECT = frozenset(
 )
 _MARKS_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _LARGEST_FILE = 200 << 20
+_MOST_FILES_SEARCHED = 50_000
 
 # Each key is a pattern for the end of a file's path.
 _KINDS = {
@@ -70,54 +75,28 @@ class ScanReport:
         return not self.files_read or bool(self.skipped and not self.python_files_read)
 
 
-class _Sighting(NamedTuple):
-    file: str
-    cell: int | None
-    text: str
-    hit: Hit
-
-
 @dataclass
 class _Collected:
     """What the files gave. A hit is judged only after all of them are read, since its guard may be in another."""
 
+    project: Project
     report: ScanReport = field(default_factory=ScanReport)
-    sightings: list[_Sighting] = field(default_factory=list)
-    modules: dict[str, fallbacks.ModuleFacts] = field(default_factory=dict)
+    sightings: list[Sighting] = field(default_factory=list)
+    modules: dict[Path, ModuleFacts] = field(default_factory=dict)
 
-    def add(self, file: str, cell: int | None, source: str, hits: Iterable[Hit]) -> None:
+    def add(self, path: Path, file: str, cell: int | None, source: str, hits: Iterable[Hit]) -> None:
         lines = source.split("\n")
         listed = set()
-        for hit in sorted(hits):
+        for hit in sorted(hits, key=lambda hit: (hit.line, hit.incompatibility, hit.guarded)):
             if (hit.line, hit.incompatibility) not in listed:
                 listed.add((hit.line, hit.incompatibility))
-                self.sightings.append(_Sighting(file, cell, lines[hit.line - 1].strip()[:200].replace("\t", " "), hit))
+                text = lines[hit.line - 1].strip()[:200].replace("\t", " ")
+                self.sightings.append(Sighting(path, file, cell, text, hit))
 
-    def judged(self) -> ScanReport:
-        graph = fallbacks.ReferenceGraph(self.modules)
-
-        def why_guarded(file: str, hit: Hit) -> str | None:
-            if hit.guarded:
-                return "guarded"
-            if hit.is_use and graph.guards(file, hit):
-                return "guarded by its callers"
-            if hit.is_use:
-                return "only in a test" if file in tests else None
-            return "harmless to install" if hit.incompatibility.installs else None
-
-        # A file or folder that is named for scanning is the job, even if it looks like a test.
-        tests = set(filter(fallbacks.is_test, self.modules))
-        tests = tests if len(tests) < len(self.modules) else set()
-        reasons = [why_guarded(file, hit) for file, _, _, hit in self.sightings]
-        uses = [
-            (each.hit.incompatibility, why)
-            for each, why in zip(self.sightings, reasons, strict=True)
-            if each.hit.is_use
-        ]
-        optional = {used for used, _ in uses} - {used for used, why in uses if why is None}
-        for (file, cell, text, hit), why in zip(self.sightings, reasons, strict=True):
+    def judged(self, scripts: Iterable[Path] = ()) -> ScanReport:
+        judge = Judge(self.project, self.modules, [script for script in scripts if script in self.modules])
+        for (_, file, cell, text, hit), why in zip(self.sightings, judge.reasons(self.sightings), strict=True):
             found = hit.incompatibility
-            why = why or ("each use is guarded" if found in optional else None)
             occurrence = Occurrence(file, cell, hit.line, found.name, bool(why), text, found.alternative, why)
             (self.report.notes if found is incompatibilities.SUPPLIED else self.report.findings).append(occurrence)
         return self.report
@@ -157,33 +136,30 @@ def _reason(error: Exception) -> str:
 _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
 
 
-def _read_file(path: Path, kind: str, shown: str, collected: _Collected) -> None:
-    def is_local(module: str) -> bool:
-        """Beside a script, apex.py is what `import apex` finds. Inside a package it is not."""
-        return (path.parent / f"{module}.py").is_file() and not (path.parent / "__init__.py").exists()
-
+def _read_file(path: Path, kind: str, shown: str, collected: _Collected, is_script: bool) -> None:
     text = _text_of(path)
-    reader = python_source.Reader(is_local)
+    reader = python_source.Reader(collected.project, path)
+    reader.facts.is_script = is_script or kind == "notebook"
     report = collected.report
     if not text.strip() and kind != "notebook":  # An empty file must not earn an all-clear.
         return
     if kind == "python":
-        collected.add(shown, None, text, reader.read(python_source.parse(text)))
+        collected.add(path, shown, None, text, reader.read(python_source.parse(text)))
     elif kind == "notebook":
         cells, skipped_before = list(notebooks.code_cells(text)), len(report.skipped)
         for cell, source in cells:
             try:
-                collected.add(shown, cell, source, notebooks.in_cell(source, reader))
+                collected.add(path, shown, cell, source, notebooks.in_cell(source, reader))
             except _UNREADABLE as error:
                 report.skipped.append(Skipped(shown, f"cell {cell} {_reason(error)}"))
         if len(report.skipped) - skipped_before == len(cells) > 0:
             return
     else:
-        collected.add(shown, None, text, _LINE_READERS[kind](text))
+        collected.add(path, shown, None, text, _LINE_READERS[kind](text))
     report.files_read += 1
     if kind in ("python", "notebook"):
         report.python_files_read += 1
-        collected.modules[shown] = reader.facts
+        collected.modules[path] = reader.facts
 
 
 def _files(root: Path, result: ScanReport) -> Iterator[Path]:
@@ -205,19 +181,62 @@ def _files(root: Path, result: ScanReport) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(files) if not name.startswith("._"))
 
 
+def _read(path: Path, shown: str, collected: _Collected, is_script: bool = False) -> None:
+    try:
+        if kind := kind_of(path):
+            _read_file(path, kind, shown, collected, is_script)
+    except _UNREADABLE as error:
+        collected.report.skipped.append(Skipped(shown, _reason(error)))
+
+
+def _started_by(shell_script: Path, project: Project) -> Iterator[Path]:
+    """The project's Python files that a shell script names. It may be run from its own folder or from one above."""
+    folders = [folder for folder in shell_script.parents if folder.is_relative_to(project.root)]
+    for name in scripts.python_targets(_text_of(shell_script)):
+        if name.endswith(".py"):
+            yield from [Path(os.path.abspath(each / name)) for each in folders if os.path.isfile(each / name)][:1]
+        else:
+            yield from project.resolve(f"{name}.__main__", shell_script)[0]
+
+
+def _scan_from(script: Path) -> ScanReport:
+    start = Path(os.path.abspath(script))
+    collected = _Collected(Project(root_above(start)))
+    _read(start, str(script), collected, is_script=True)
+    is_shell = kind_of(start) == "shell" and not collected.report.skipped
+    starts = [start, *(_started_by(start, collected.project) if is_shell else ())]
+    waiting, seen = list(starts), {start}
+    for path in waiting:
+        if path not in seen:
+            seen.add(path)
+            _read(
+                path, os.path.normpath(script.parent / os.path.relpath(path, start.parent)), collected, path in starts
+            )
+        facts = collected.modules.get(path, ModuleFacts())
+        waiting += sorted({file for imports in facts.imports.values() for file, _ in imports} - seen)
+    return collected.judged(starts)
+
+
 def scan(root: Path) -> ScanReport:
     """Raises OSError if `root` cannot be read, and ValueError if it is a file of no kind that we know."""
-    collected = _Collected()
-    result = collected.report
     root.stat()
-    is_folder = root.is_dir()
-    if not is_folder and kind_of(root) is None:
-        raise ValueError("it is not a folder, Python source, a notebook, a shell script or a requirements file")
-    for path in _files(root, result) if is_folder else [root]:
-        shown = str(path.relative_to(root) if is_folder else path)
-        try:
-            if kind := kind_of(path):
-                _read_file(path, kind, shown, collected)
-        except _UNREADABLE as error:
-            result.skipped.append(Skipped(shown, _reason(error)))
+    if not root.is_dir():
+        if kind_of(root) is None:
+            raise ValueError("it is not a folder, Python source, a notebook, a shell script or a requirements file")
+        return _scan_from(root)
+    report = ScanReport()
+    return scan_files(root, _files(root, report), report)
+
+
+def scan_files(root: Path, files: Iterable[Path], report: ScanReport | None = None) -> ScanReport:
+    collected = _Collected(Project(root.resolve()), report or ScanReport())
+    for path in files:
+        shown = path.relative_to(root)
+        _read(collected.project.root / shown, str(shown), collected)
     return collected.judged()
+
+
+def python_files(root: Path) -> list[Path]:
+    """A folder may also hold a data set, so the search ends early."""
+    files = itertools.islice(_files(root, ScanReport()), _MOST_FILES_SEARCHED)
+    return [file for file in files if file.suffix == ".py" and file.is_file() and os.access(file, os.R_OK)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -158,3 +159,14 @@ def in_shell(text: str) -> Iterator[Hit]:
         for number, incompatibility, is_use in _in_command(words) if words else ():
             if incompatibility:
                 yield Hit(number, incompatibility, may_fail, is_use)
+
+
+def python_targets(text: str) -> Iterator[str]:
+    """The Python files and modules that a shell script runs. A variable at the start of a path is dropped."""
+    for words, _ in _commands(text):
+        texts = [word for _, word in words]
+        for before, word in itertools.pairwise(["", *texts]):
+            if word.endswith(".py"):
+                yield re.sub(r"^.*\$[^/]*/", "", word.rpartition("=")[2])
+            elif before in ("-m", "--module") and word.replace(".", "").isidentifier():
+                yield word

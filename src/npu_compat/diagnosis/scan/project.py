@@ -1,0 +1,93 @@
+"""Finds the files of a project that an import names, without running anything."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from pathlib import Path
+
+from npu_compat.core import packages
+
+_MAX_PACKAGE_DEPTH = 32
+_MARKS_A_PROJECT = (".git", "pyproject.toml", "setup.py")
+_SOURCE_FOLDERS = ("", "src", "python", "lib")
+_TEST_FILE = re.compile(r"(^|/)((unit_|functional_)?tests?/|test_[^/]*$|conftest\.py$)|_test\.py$")
+_SIDE_FOLDER = re.compile(
+    r"(^|/)(\.\w+|docs?|dockers?|examples?|demos?|tutorials?|notebooks?|bench(marks?)?|tools|scripts|ci|cicd|"
+    r"applications|experimental|third_party|3rdparty)/"
+)
+
+
+def is_test(file: str) -> bool:
+    return bool(_TEST_FILE.search(file))
+
+
+def is_aside(file: str) -> bool:
+    """Whether a file lies among a project's examples, tools or documents, and not in its main code."""
+    return bool(_SIDE_FOLDER.search(file))
+
+
+def root_above(script: Path) -> Path:
+    """The nearest folder that looks like a project's top, or else the one above the script's package."""
+    marked = (folder for folder in script.parents if any((folder / mark).exists() for mark in _MARKS_A_PROJECT))
+    outside_packages = (folder for folder in script.parents if not (folder / "__init__.py").exists())
+    return next(marked, None) or next(outside_packages, script.parent)
+
+
+class Project:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._is_file = functools.cache(os.path.isfile)
+        self._search_path = functools.cache(self._folders_searched_from)
+
+    def is_package(self, folder: Path) -> bool:
+        return self._is_file(folder / "__init__.py")
+
+    def sees_cuda(self, file: Path) -> bool:
+        """False in a package that the layer tells the truth."""
+        tops = (folder for folder in file.parents if self.is_package(folder) and not self.is_package(folder.parent))
+        return not any(top.name in packages.NATIVE_BY_DEFAULT for top in tops)
+
+    def _folders_searched_from(self, folder: Path) -> list[Path]:
+        """sys.path is unknown. It may hold the file's own folder, or any folder above it that is not a package."""
+        above = [each for each in (folder, *folder.parents) if each.is_relative_to(self.root)]
+        # The root may itself be a package, which its own files import by name.
+        above += [self.root.parent] if self.is_package(self.root) else []
+        homes = [each for each in above if each == self.root or not self.is_package(each)]
+        return [home / inner for home in homes for inner in _SOURCE_FOLDERS if (home / inner).is_dir()]
+
+    def _files_under(self, folder: Path, parts: list[str]) -> tuple[list[Path], int]:
+        """The files that importing these names runs, and how many of the names are modules or folders."""
+        files = []
+        for depth, part in enumerate(parts):
+            folder = folder / part
+            if self.is_package(folder):
+                files.append(folder / "__init__.py")
+            elif self._is_file(f"{folder}.py"):
+                return [*files, Path(f"{folder}.py")], depth + 1
+            elif not os.path.isdir(folder):
+                return files, depth
+        return files, len(parts)
+
+    def resolve(self, dotted: str, importer: Path, is_script: bool = False) -> tuple[list[Path], list[str]]:
+        """The project's files that this import runs, and the rest of the name, which is not a file of the project."""
+        level = len(dotted) - len(dotted.lstrip("."))
+        parts = dotted.lstrip(".").split(".")[:_MAX_PACKAGE_DEPTH]
+        if level:
+            base = importer.parents[min(level, len(importer.parents)) - 1]
+            files, found = self._files_under(base, parts)
+            return [base / "__init__.py"] * self.is_package(base) + files, parts[found:]
+        folders = [importer.parent] * is_script + self._search_path(importer.parent)
+        candidates = (self._files_under(folder, parts) for folder in folders)
+        files, found = next((each for each in candidates if each[0]), ([], 0))
+        return files, parts[found:]
+
+    def defines(self, file: Path, name: str) -> bool:
+        """Whether a module may define this name in Python. Only a package can also hold a compiled one."""
+        if file.name != "__init__.py":
+            return True
+        definition = (
+            rf"(def|class) {name}\b|\b{name}\s*[=:]|from \.*\w[\w.]* import (\([^)]*|[^\n]*)(\b{name}\b(?! as)|\*)"
+        )
+        return bool(re.search(definition.encode(), file.read_bytes()))

@@ -1,0 +1,126 @@
+"""Decides which code a job is sure to reach, also through other functions and files.
+
+Each module has *scopes*: its own top level, each function, each class and each method. An import leads to a module,
+and a name leads to the scopes of that name in the modules that have been imported. A kernel module often imports
+Triton plainly, while its callers catch the failure or ask for an option first, so each step has its guard.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_compat.diagnosis.scan.conditions import Guard
+from npu_compat.diagnosis.scan.incompatibilities import Hit
+
+# torch and Python call these methods without naming them.
+_CALLED_UNNAMED = frozenset({"forward", "backward", "__init__", "__post_init__", "__call__", "__new__", "__getitem__"})
+
+
+@dataclass
+class ModuleFacts:
+    """A scope is "" for the top level, or a name such as "train", "Model" or "Model.forward"."""
+
+    scopes: set[str] = field(default_factory=set)
+    imports: dict[str, set[tuple[Path, Guard]]] = field(default_factory=lambda: defaultdict(set))
+    names: dict[str, set[tuple[str, Guard]]] = field(default_factory=lambda: defaultdict(set))
+    registered: set[str] = field(default_factory=set)  # A decorator may hand these scopes to a caller that we miss.
+    is_script: bool = False
+
+
+class _Code(NamedTuple):
+    file: Path
+    scope: str = ""
+
+
+class _Walk:
+    """The code that is reached from some starting points, by the steps whose guards pass a test."""
+
+    def __init__(self, modules: dict[Path, ModuleFacts], passes: Callable[[Guard], bool]) -> None:
+        self._modules, self._passes = modules, passes
+        self._named = set(_CALLED_UNNAMED)
+        self._waiting_for: dict[str, list[_Code]] = defaultdict(list)
+        self._next: list[_Code] = []
+        self.reached: set[_Code] = set()
+
+    def follow(self, starts: Iterable[_Code] = (), names: Iterable[str] = ()) -> _Walk:
+        self._next += starts
+        for name in names:
+            self._mention(name)
+        while self._next:
+            code = self._next.pop()
+            if code not in self.reached and code.file in self._modules:
+                self.reached.add(code)
+                self._visit(code, self._modules[code.file])
+        return self
+
+    def _mention(self, name: str) -> None:
+        self._named.add(name)
+        self._next += self._waiting_for.pop(name, ())
+
+    def _visit(self, code: _Code, facts: ModuleFacts) -> None:
+        if "." not in code.scope:
+            for scope in facts.scopes:
+                outer, _, name = scope.rpartition(".")
+                if outer == code.scope:
+                    waiting = self._next if name in self._named else self._waiting_for[name]
+                    waiting.append(_Code(code.file, scope))
+        self._next += (_Code(file) for file, guard in facts.imports.get(code.scope, ()) if self._passes(guard))
+        for name, guard in facts.names.get(code.scope, ()):
+            if self._passes(guard):
+                self._mention(name)
+
+
+class Reach:
+    def __init__(self, modules: dict[Path, ModuleFacts], entry_points: Iterable[Path], is_library: bool) -> None:
+        self._modules = modules
+        named = {name for facts in modules.values() for names in facts.names.values() for name, _ in names}
+
+        def called_from_outside(file: Path) -> set[str]:
+            """What the project defines and never names is there for a framework or a user to call."""
+            facts = modules[file]
+            return facts.registered | {scope for scope in facts.scopes if scope.rpartition(".")[2] not in named}
+
+        self._starts = [_Code(file, scope) for file in entry_points for scope in ("", *called_from_outside(file))]
+        public = (scope for file in modules for scope in called_from_outside(file)) if is_library else ()
+        self._public_names = {scope.rpartition(".")[2] for scope in public}
+        self._possible = self._walk(lambda guard: True)
+        self._unguarded = functools.cache(lambda error: self._walk(lambda guard: not guard.handles(error)))
+        self._certain = functools.cache(self._certain_code)
+
+    def _walk(self, passes: Callable[[Guard], bool]) -> set[_Code]:
+        """A decorated definition counts as called once its module is imported."""
+        walk = _Walk(self._modules, passes).follow(self._starts, self._public_names)
+        while more := self._registered_in(walk.reached) - walk.reached:
+            walk.follow(more)
+        return walk.reached
+
+    def _registered_in(self, reached: set[_Code]) -> set[_Code]:
+        return {_Code(file, each) for file, scope in reached if not scope for each in self._modules[file].registered}
+
+    def _certain_code(self, error: str) -> set[_Code]:
+        def is_certain(guard: Guard) -> bool:
+            return not (guard.handles(error) or guard.is_conditional)
+
+        walk = _Walk(self._modules, is_certain).follow(self._starts, self._public_names)
+        # The layer itself sends a job into a CUDA branch, so one counts wherever an imported module may run it.
+        imported = {code.file for code in walk.reached}
+        for file, scope in self._unguarded(error):
+            names = self._modules[file].names.get(scope, ()) if file in imported else ()
+            walk.follow(names=[name for name, guard in names if guard.is_cuda_branch and is_certain(guard)])
+        return walk.reached
+
+    def why_optional(self, file: Path, hit: Hit) -> str | None:
+        """Why a job may run in spite of this use of CUDA, or None if it cannot."""
+        code, guard = _Code(file, hit.scope), hit.guard
+        if code not in self._possible:
+            return "not reached"
+        if code not in self._unguarded(guard.raises):
+            return "guarded by its callers"
+        certain = self._certain(guard.raises)
+        is_certain = code in certain or (guard.is_cuda_branch and _Code(file) in certain)
+        return None if is_certain and not guard.is_conditional else "behind a condition"
