@@ -47,10 +47,12 @@ class Machine:
             (self.site / file).parent.mkdir(exist_ok=True)
             (self.site / file).write_text(text)
 
-    def offers(self, name, version, *requires, tag="py3-none-any", folder=None):
+    def offers(self, name, version, *requires, tag="py3-none-any", folder=None, source=None):
         with zipfile.ZipFile((folder or self.wheels) / f"{name}-{version}-{tag}.whl", "w") as wheel:
             for file, text in files_of(name, version, requires, tag).items():
                 wheel.writestr(file, text)
+            if source:
+                wheel.writestr(f"{name}/__init__.py", source)
 
     def project(self, folder, name, version, *requires):
         (folder := self.folder / folder).mkdir(exist_ok=True)
@@ -62,11 +64,11 @@ class Machine:
     def installed(self):
         return {each.name: each.version for each in importlib.metadata.distributions(path=[str(self.site)])}
 
-    def install(self, *arguments, status=0):
+    def install(self, *arguments, status=0, **variables):
         """Returns the packages that were added or changed, and the output."""
         environment = {name: value for name, value in laptop_environment().items() if not name.startswith("PIP_")}
         environment |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.wheels)}
-        environment |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_CACHE_DIR": "1"}
+        environment |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_CACHE_DIR": "1", **variables}
         before = self.installed()
         command = [self.folder / "env/bin/python", "-m", "npu_compat", "install", *arguments]
         done = run(*command, env=environment, cwd=self.folder, status=status)
@@ -106,11 +108,11 @@ def test_a_project_is_installed_around_the_torch_that_is_there(machine):
     machine.offers("sympy", "1.12")
     machine.offers("av", "15")
     machine.offers("model", "1", "torch==2.3.1", "torchaudio", "nvidia-cublas-cu12", "Flash_Attn; extra == 'fast'")
-    machine.project(".", "project", "1", "model[fast]", "torch==2.8.0", "xformers", "triton", "decord")
+    machine.project(".", "project", "1", "model[fast]", "torch==2.8.0", "xformers", "cupy", "decord")
     files = {
         "requirements.txt": "# 依赖\r\ntorch==2.3.1\r\n-r more.txt\r\n-e .\r\ntorch==1.0; python_version < '3'\r\n",
         "more.txt": "small\ntorchvision==0.18.1\nflash_attn>=2.5 \\\n  # attention\nsympy==1.12\n"
-        "git+file:///nowhere/NVIDIA/apex.git@master\n",
+        "git+file:///nowhere/NVlabs/nvdiffrast.git@master\n",
     }
     for name, text in files.items():
         (machine.folder / name).write_bytes(text.encode("utf-8-sig"))
@@ -127,8 +129,8 @@ def test_a_project_is_installed_around_the_torch_that_is_there(machine):
         "torchvision==0.18.1, from more.txt (line 2)",
         "flash_attn>=2.5, from more.txt (line 3)",
         "sympy==1.12, from more.txt (line 5)",
-        "apex.git@master, from more.txt (line 6)",
-        *(f"{each}, from project 1" for each in ("torch==2.8.0", "xformers", "triton", "decord")),
+        "nvdiffrast.git@master, from more.txt (line 6)",
+        *(f"{each}, from project 1" for each in ("torch==2.8.0", "xformers", "cupy", "decord")),
         *(f"{each}, from model 1" for each in ("torch==2.3.1", "nvidia-cublas-cu12", "Flash_Attn")),
     }
     assert all((machine.folder / name).read_bytes() == text.encode("utf-8-sig") for name, text in files.items())
@@ -173,20 +175,72 @@ def test_a_cuda_build_of_torchvision_is_not_put_beside_a_cpu_torch(bare):
     bare.has("torch", "2.13.0+cpu")
     bare.offers("torchvision", "0.28.0", "torch==2.13.0", tag=LINUX_WHEEL)
     bare.offers("torchaudio", "2.11.0+cpu", tag=LINUX_WHEEL)
-    changed, printed = bare.install("torchvision", "torchaudio", "torch-npu")
+    changed, printed = bare.install("torchvision", "torchaudio", "torch-npu", status=1)
     assert changed == {"torchaudio": "2.11.0+cpu"}
-    assert "only its CUDA build" in printed and "torch-npu is NOT installed" in printed
+    assert "only its CUDA build" in printed and "still lacks torchvision, torch-npu" in printed
 
 
 @pytest.mark.parametrize("extra", ["", "[fast]"])
 def test_only_the_extras_that_were_asked_for_are_listed(machine, extra):
-    machine.offers("model", "1", "triton", 'flash-attn; extra == "fast"')
+    machine.offers("model", "1", "cupy", 'flash-attn; extra == "fast"')
     listed = machine.install(f"model{extra}")[1].partition("Set aside")[2]
-    assert "triton, from model 1" in listed and ("flash-attn" in listed) == bool(extra)
+    assert "cupy, from model 1" in listed and ("flash-attn" in listed) == bool(extra)
+
+
+def test_gpu_builds_give_way_to_cpu_builds_or_are_named(machine):
+    for name, version in [("onnxruntime", "1.18"), ("onnxruntime", "1.20"), ("faiss_cpu", "2"), ("scatter", "2+cu121")]:
+        machine.offers(name, version)
+    machine.offers("model", "1", "faiss-gpu-cu12==1", "tensorrt-cu12-libs", "tensorrt_cu12_bindings")
+    changed, printed = machine.install("onnxruntime-gpu==1.18", "model", "scatter")
+    assert changed == {"onnxruntime": "1.18", "faiss_cpu": "2", "model": "1", "scatter": "2+cu121"}
+    assert "scatter==2+cu121, from the command line\n      It is installed, but it is a CUDA build" in printed
+
+
+@pytest.mark.parametrize("held_back_by", ["a pin", "the installed one"])
+def test_decord_is_not_called_supplied_beside_an_old_pyav(machine, held_back_by):
+    (machine.offers if held_back_by == "a pin" else machine.has)("av", "12.3.0")
+    machine.offers("av", "15")
+    machine.offers("model", "1", "decord", *["av==12.3.0"] * (held_back_by == "a pin"))
+    printed = machine.install("--dry-run", "model", status=1)[1]
+    assert "av 12.3.0 is used" in printed and "supplies it." not in printed
+
+
+def test_an_extra_index_outlasts_the_index_url_of_a_file(machine):
+    (machine.folder / "cpu/torchaudio").mkdir(parents=True)
+    machine.offers("torchaudio", "2.7.1+cpu", folder=machine.folder / "cpu/torchaudio")
+    wheel = "torchaudio-2.7.1%2Bcpu-py3-none-any.whl"
+    (machine.folder / "cpu/torchaudio/index.html").write_text(f'<!DOCTYPE html><a href="{wheel}">{wheel}</a>')
+    (machine.folder / "all.txt").write_text(f"--index-url {machine.wheels.as_uri()}\ntorchaudio")
+    extra = ["--extra-index-url", (machine.folder / "cpu").as_uri()]
+    changed, _ = machine.install(*extra, "-r", "all.txt", PIP_NO_INDEX="0", PIP_INDEX_URL=machine.wheels.as_uri())
+    assert changed == {"torchaudio": "2.7.1+cpu"}
+
+
+OPTIONAL_TRITON = "try: import triton\nexcept ImportError: pass"
+
+
+@pytest.mark.parametrize(
+    ("source", "requires", "is_installed"),
+    [("import triton", [], True), (None, ["triton==2"], True), (OPTIONAL_TRITON, ["triton"], False)],
+    ids=["only imported", "only declared", "optional"],
+)
+def test_triton_is_installed_for_a_package_that_stops_without_it(machine, source, requires, is_installed):
+    machine.offers("model", "1", *requires, source=source)
+    changed, printed = machine.install("model")
+    assert ("triton" in changed) == is_installed and "  triton" in printed.partition("Set aside")[2]
+
+
+@pytest.mark.parametrize("has_ascends", [False, True])
+def test_triton_is_installed_for_a_checkout_unless_triton_ascend_is_there(machine, has_ascends):
+    (machine.folder / "requirements.txt").write_text("small")
+    (machine.folder / "train.py").write_text("import triton.language as tl")
+    if has_ascends:
+        machine.has("triton_ascend", "3.2")
+    assert ("triton" in machine.install("-r", "requirements.txt")[0]) != has_ascends
 
 
 def test_a_missing_torch_is_not_installed(bare):
-    changed, printed = bare.install("torch", "torchvision")
+    changed, printed = bare.install("torch", "torchvision", status=1)
     assert changed == {} and "torch is NOT installed" in printed
 
 

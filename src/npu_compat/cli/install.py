@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "pip_arguments", nargs="*", metavar="PIP_ARGUMENTS", help="as for pip install: -r FILE, -e FOLDER, names"
     )
-    parser.epilog = "The exit status is pip's, or 2 if pip could not be started."
+    parser.epilog = "Exit status: pip's if it fails; 1 if a usable package is still missing; 2 if pip could not start."
     parse = parser.parse_known_args
 
     # argparse would reorder or refuse pip's options, so it sees only a request for help.
@@ -37,8 +37,12 @@ def run(options: argparse.Namespace) -> int:
         return output.could_not_run(error)
     if set_aside:
         print(f"\n{output.paint('Set aside by npu-compat', 'bold')}")
-    for requirement, source, reason in set_aside:
-        print(f"  {output.one_line(requirement)}, from {output.one_line(source)}\n      {reason}")
+    for requirement, source, reason, _ in set_aside:
+        print(f"  {output.one_line(requirement)}, from {output.one_line(source)}\n      {output.one_line(reason)}")
     if status and set_aside:
         print(f"\n{output.paint('pip failed', 'red')}: its message is above this list.")
+    missing = ", ".join(dict.fromkeys(output.one_line(each.requirement) for each in set_aside if each.is_missing))
+    if missing and not status:
+        print(f"\n{output.paint('Incomplete', 'red')}: the project still lacks {missing}. The list says what to do.")
+        return output.PROBLEM_FOUND
     return status

@@ -30,6 +30,7 @@ class SetAside(NamedTuple):
     requirement: str
     source: str  # A file and line, the package that has this dependency, or the command line.
     reason: str
+    is_missing: bool = False  # The package could work here, and the project does not get it.
 
 
 def _relay(pipe: Any, stream: TextIO) -> None:
@@ -43,7 +44,7 @@ def _relay(pipe: Any, stream: TextIO) -> None:
 
 def _require_pip() -> None:
     if importlib.util.find_spec("pip") is None:
-        raise NoPip(f"this Python has no pip. Run `{sys.executable} -m ensurepip`, then try again.")
+        raise NoPip(f"this Python has no pip. Run `{sys.executable} -m ensurepip`, or `uv pip install pip`.")
     version = importlib.import_module("pip").__version__
     if release_of(version) < _OLDEST_PIP:
         raise NoPip(f"pip {version} is too old. Run `{sys.executable} -m pip install --upgrade pip`, then try again.")

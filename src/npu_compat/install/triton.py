@@ -1,0 +1,41 @@
+"""Whether a project needs Triton to be importable.
+
+CUDA's torch brings Triton, so many projects import it and never declare it. But a project that tests for Triton takes
+its kernels when it finds it, and those cannot run here. So only the project's source can decide.
+"""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from npu_compat.core.packages import NATIVE_BY_DEFAULT
+from npu_compat.diagnosis.scan import incompatibilities, repository
+
+_MENTION = re.compile(rb"\btriton\b")
+
+
+def is_needed(sources: Iterable[Path]) -> bool | None:
+    """True if a job stops without Triton, False if each import of it is optional, and None if there is no import."""
+    answers = {_in_wheel(source) if zipfile.is_zipfile(source) else _in_folder(source) for source in sources}
+    return True if True in answers else False if False in answers else None
+
+
+def _in_wheel(wheel: Path) -> bool | None:
+    with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
+        # The libraries that know Ascend cope without Triton, and are too large to scan.
+        names = [name for name in archive.namelist() if name.partition("/")[0] not in NATIVE_BY_DEFAULT]
+        archive.extractall(folder, [name for name in names if name.endswith(".py")])
+        return _in_folder(Path(folder))
+
+
+def _in_folder(folder: Path) -> bool | None:
+    files = repository.python_files(folder) if folder.is_dir() else []
+    if not any(_MENTION.search(file.read_bytes()) for file in files):
+        return None
+    findings = repository.scan_files(folder, files).findings
+    imports = [each for each in findings if each.what == incompatibilities.TRITON.name and each.file != "setup.py"]
+    return not all(each.guarded for each in imports) if imports else None
