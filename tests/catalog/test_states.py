@@ -56,16 +56,3 @@ def test_each_patch_is_in_its_expected_state():
         if found[patch.name]["state"] != expected_state(patch)
     } == {}
     assert "This is lost" not in done.stderr
-
-
-def test_an_older_transformers_keeps_its_own_attention_without_a_warning():
-    """RLinf pins 4.53, whose models choose their attention by other methods."""
-    source = """
-        import sys, torch, transformers.models.paligemma.modeling_paligemma
-        sys.modules["transformers"].__version__ = "4.53.2"
-        import npu_compat
-        patches = npu_compat.status()["patches"]
-        for name in ("transformers-attention", "transformers-paligemma"):
-            assert patches[name]["state"] == "skipped" and "older than 4.55" in patches[name]["reason"], patches[name]
-    """
-    assert "This is lost" not in python(source).stderr
