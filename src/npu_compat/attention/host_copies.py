@@ -65,9 +65,6 @@ def invalidate_all() -> None:
     _epoch = object()
 
 
-new_pass = invalidate_all
-
-
 def _forget(tensor: Tensor) -> None:
     vars(tensor.untyped_storage()).pop(_READINGS, None)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterable, MutableMapping
 from types import ModuleType
 from typing import Any
+
+from npu_compat.core import signatures
 
 _ABSENT: Any = object()
 # These packages keep the functions that they imported early. A patch names each place in them that is to change.
@@ -32,7 +33,7 @@ class Edits:
     def wrap(self, owner: object, name: str, wrapper_of: Callable[[Any], Callable[..., Any]]) -> None:
         """Replace a function or plain method by `wrapper_of(original)`, under the original's name and signature."""
         original = getattr(owner, name)
-        self.set(owner, name, functools.wraps(original)(wrapper_of(original)))
+        self.set(owner, name, signatures.wraps(original)(wrapper_of(original)))
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
         """Set an entry of a registry, or of ``os.environ``."""

@@ -61,7 +61,7 @@ def _replay(original: Callable[..., None]) -> Callable[..., None]:
         original(self)
         # A replay writes to tensors without counting a version, so what attention has read from them is stale.
         if host_copies := sys.modules.get("npu_compat.attention.host_copies"):
-            host_copies.new_pass()
+            host_copies.invalidate_all()
 
     return replay
 

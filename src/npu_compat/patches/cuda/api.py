@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
@@ -11,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch_npu import npu
 
+from npu_compat.core import signatures
 from npu_compat.core.callers import sees_cuda
 from npu_compat.core.edits import Edits
 from npu_compat.patches.cuda import inventory
@@ -98,8 +98,8 @@ def _replacement(entry: Entry, original: Any) -> Any:
     if not isinstance(replacement, FunctionType):
         return replacement
     if entry.key in inventory.QUESTIONS:
-        return functools.wraps(original)(_question(replacement, original))
-    return functools.wraps(original)(lambda *args, **kwargs: replacement(*args, **kwargs))
+        return signatures.wraps(original)(_question(replacement, original))
+    return signatures.wraps(original)(lambda *args, **kwargs: replacement(*args, **kwargs))
 
 
 def _question(answer: Callable[[], Any], original: Callable[[], Any]) -> Callable[[], Any]:
@@ -143,4 +143,4 @@ def _refusal(submodule: str, name: str, original: Any) -> Any:
 
     if isinstance(original, type):
         return type(name, (), {"__new__": refuse, "__module__": original.__module__, "__doc__": message})
-    return functools.wraps(original)(refuse)
+    return signatures.wraps(original)(refuse)
