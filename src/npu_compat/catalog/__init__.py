@@ -8,6 +8,7 @@ from npu_compat.catalog import (
     experts,
     fusion,
     integrations,
+    linear_attention,
     operators,
     processes,
     standins,
@@ -27,7 +28,7 @@ AREAS = {
     ),
     "Stand-ins": standins.PATCHES,
     "Attention": attention.PATCHES + torch_attention.PATCHES + transformers_attention.PATCHES,
-    "Fused layers": fusion.PATCHES + experts.PATCHES,
+    "Fused layers": fusion.PATCHES + experts.PATCHES + linear_attention.PATCHES,
     "Frameworks and libraries": integrations.PATCHES,
     "Diagnosis": diagnosis.PATCHES,
 }

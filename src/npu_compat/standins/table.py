@@ -56,6 +56,28 @@ _ROWS = (
     ),
     StandIn("grouped_gemm", "1.1.4", "ops.gmm, ops.permute and ops.unpermute", cuda_sign="grouped_gemm_backend"),
     StandIn(
+        "fla",
+        "0.5.2",
+        "the chunked and recurrent forms of the gated delta rule and KDA, KDA's gate, the short convolution, the "
+        "gated norms and l2norm",
+        distribution="flash-linear-attention",
+        cuda_sign=r"import triton",
+        is_triton=True,
+    ),
+    StandIn(
+        "causal_conv1d",
+        "1.6.1",
+        "causal_conv1d_fn, causal_conv1d_update and causal_conv1d_varlen_states",
+        cuda_sign=r"causal_conv1d_cuda",
+    ),
+    StandIn(
+        "mamba_ssm",
+        "2.3.2",
+        "selective_scan_fn, mamba_inner_fn, selective_state_update, mamba_chunk_scan_combined, "
+        "mamba_split_conv1d_scan_combined and the gated norms, but no whole layer or model",
+        cuda_sign=r"selective_scan_cuda|import triton",
+    ),
+    StandIn(
         "torchcodec",
         "0.8.1",
         "the decoders, samplers and transforms, and the audio encoder",
