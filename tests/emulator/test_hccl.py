@@ -64,6 +64,11 @@ def test_every_collective():
     assert (counts["HcclReduce"], counts["HcclSend"], counts["HcclRecv"]) == (3, 4, 4)
 
 
+def test_a_port_range_must_be_set_in_all_ranks_or_in_none():
+    for status, _, errors in two_ranks("join()", "os.environ['HCCL_NPU_SOCKET_PORT_RANGE'] = 'auto'; join()"):
+        assert status == 1 and "in all ranks or in none" in errors
+
+
 def test_a_slow_rank_is_waited_for():
     slow = "time.sleep(0.5); join(); time.sleep(0.5); all_reduce()"
     assert two_ranks("join(); all_reduce()", slow) == [(0, "3\n", "")] * 2

@@ -1,5 +1,6 @@
 import os
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -159,11 +160,29 @@ def test_blocking_wait_is_set_under_the_name_that_this_release_reads(monkeypatch
     assert os.environ.get("HCCL_BLOCKING_WAIT") == ("1" if torch.__version__ < "2.11" else None)
 
 
-def test_hccl_takes_free_ports_unless_the_user_chose_some():
-    show = "import npu_compat, os; print(*(os.getenv(f'HCCL_{side}_SOCKET_PORT_RANGE') for side in ('HOST', 'NPU')))"
-    assert python(show).stdout == "auto auto\n"
-    chosen = card_environment(HCCL_IF_BASE_PORT=50000, HCCL_NPU_SOCKET_PORT_RANGE="61000-61050")
-    assert python(show, env=chosen).stdout == "None 61000-61050\n"
+@pytest.mark.parametrize(
+    ("variables", "ranges"),
+    [
+        ({}, [None, None]),
+        ({"RAY_RAYLET_PID": "1"}, ["auto", "auto"]),
+        ({"RAY_RAYLET_PID": "1", "HCCL_IF_BASE_PORT": "50000", "HCCL_NPU_SOCKET_PORT_RANGE": "61000"}, [None, "61000"]),
+        ({"RAY_RAYLET_PID": "1", "NPU_COMPAT_EMULATED_SOC": "Ascend910B"}, [None, None]),
+        ({"RAY_RAYLET_PID": "1", "NPU_COMPAT_EMULATED_SOC": "Ascend310P3"}, [None, None]),
+    ],
+)
+def test_only_rays_workers_take_free_ports(start_group, variables, ranges):
+    torch.cuda.init()  # torch_npu must read the chip's name before the test changes it.
+    with mock.patch.dict(os.environ, variables):
+        start_group()
+        assert [os.getenv(f"HCCL_{side}_SOCKET_PORT_RANGE") for side in ("HOST", "NPU")] == ranges
+
+
+def test_a_short_timeout_holds_and_gives_no_warning(start_group, capfd):
+    limit = timedelta(minutes=10)
+    dist = start_group(timeout=limit)
+    for group in (dist.group.WORLD, dist.new_group([0], timeout=limit)):
+        assert group._get_backend(torch.device("cuda")).options._timeout == limit
+    assert "watchdog" not in capfd.readouterr().err
 
 
 def test_timeouts_of_later_groups():

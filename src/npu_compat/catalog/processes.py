@@ -35,9 +35,9 @@ PATCHES: tuple[Patch, ...] = (
     ),
     Patch(
         "hccl-ports",
-        None,
-        "processes.variables:free_ports",
-        "HCCL takes free ports, so that several processes can share a card.",
+        "torch_npu",
+        "patches.distributed.ports:apply",
+        "In Ray's workers HCCL takes free ports, so that several of them can share a card.",
     ),
     Patch(
         "tensorflow",

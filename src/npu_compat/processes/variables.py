@@ -85,15 +85,6 @@ def carry_over(edits: Edits) -> None:
     derived.follow(edits, [*rules, derived.Rule(_ALLOCATOR_SOURCES, _ALLOCATOR_TARGET, _update_allocator)])
 
 
-def free_ports(edits: Edits) -> None:
-    """HCCL binds fixed ports by default, so two processes on one card collide. NCCL takes any free port."""
-    host, base = "HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_IF_BASE_PORT"
-    derived.offer_until_undone(edits, "HCCL_NPU_SOCKET_PORT_RANGE", "auto")
-    # A range would override the base port that the user chose.
-    rule = derived.Rule((base,), host, lambda: derived.offer(host, None if base in os.environ else "auto"))
-    derived.follow(edits, [rule])
-
-
 def tensorflow_is_wanted() -> bool:
     forced = os.environ.get("FORCE_TF_AVAILABLE", "").upper() in ("1", "ON", "YES", "TRUE")
     return forced or sys.modules.get("tensorflow") is not None

@@ -42,6 +42,7 @@ struct Communicator::Seat {
   enum State : uint32_t { kEmpty, kTaken, kLeft };
   std::atomic<uint32_t> state, bell;
   int pid, card;
+  bool has_port_range;
   char node[16], reason[480];
 };
 
@@ -80,10 +81,16 @@ void Communicator::join() {
   mine.pid = getpid();
   mine.card = physical_device();
   snprintf(mine.node, sizeof mine.node, "%s", variable("GROUP_RANK", variable("NODE_RANK", "")));
+  mine.has_port_range = *variable("HCCL_NPU_SOCKET_PORT_RANGE", "");
   mine.state = Seat::kTaken;
   for (uint32_t peer = 0; peer < size; ++peer) ring(peer);
   for (uint32_t peer = 0; peer < size; ++peer)
     wait("HCCL_CONNECT_TIMEOUT", peer, "the new communicator", [&] { return seats_[peer].state != Seat::kEmpty; });
+  // HCCL's manual demands this.
+  for (uint32_t peer = 0; peer < size; ++peer)
+    if (seats_[peer].has_port_range != mine.has_port_range)
+      throw Failure{kBadParameter, "HCCL_NPU_SOCKET_PORT_RANGE must be set in all ranks or in none, but " +
+                                       rank_name(rank) + " and " + rank_name(peer) + " differ"};
 }
 
 // Only a warning: launchers that stand for different machines cannot always be told apart.

@@ -10,11 +10,13 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from npu_compat.ascend.limits import HCCL_CONNECT_TIMEOUTS, HCCL_DEFAULT_EXEC_TIMEOUT, HCCL_MAX_EXEC_TIMEOUT
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.patches.distributed import hccl_backend
 from npu_compat.processes import derived
 from npu_compat.torch_internals import torch_private
 
@@ -48,15 +50,16 @@ def follow_group_timeout(edits: Edits) -> None:
             )
             routes.fallback("changed", _EXECUTE, why)
 
-    # Every way to make a group calls _new_process_group_helper, with the default timeout filled in.
-    def deriving(original: Any) -> Callable[..., Any]:
-        def new_group(*args: Any, **kwargs: Any) -> Any:
-            backend, timeout = str(args[3]), kwargs.get("timeout")
-            if isinstance(timeout, timedelta) and ("hccl" in backend or backend == "undefined"):
-                follow(timeout)
-            return original(*args, **kwargs)
-
-        return new_group
+    def create_backend(group: Any, create: Callable[[], Any]) -> Any:
+        timeout = group.timeout
+        follow(timeout)
+        # For each group whose timeout is shorter than HCCL's, torch_npu warns that HCCL's log may be missing. NCCL's
+        # usual ten minutes are such a timeout. It does not check torch's default, and reads the option at each call.
+        group.timeout = dist.default_pg_timeout
+        backend = create()
+        if timeout != dist.default_pg_timeout:
+            backend.options._timeout = timeout
+        return backend
 
     def reaching_hccl(original: Any) -> Callable[..., None]:
         def set_timeout(timeout: timedelta, group: Any = None) -> None:
@@ -70,7 +73,7 @@ def follow_group_timeout(edits: Edits) -> None:
 
         return set_timeout
 
-    edits.wrap(distributed_c10d, "_new_process_group_helper", deriving)
+    hccl_backend.wrap_creation(edits, create_backend)
     edits.wrap(distributed_c10d, "_set_pg_timeout", reaching_hccl)
     for name in (_CONNECT, _EXECUTE):
         edits.on_undo(functools.partial(derived.offer, name, None))
