@@ -14,6 +14,11 @@ from torch import nn
 
 from support import close, on_card
 
+try:
+    from torch.distributed.fsdp import fully_shard
+except ImportError:  # Compat: torch < 2.6.
+    from torch.distributed._composable.fsdp import fully_shard
+
 RANK = int(os.environ.get("LOCAL_RANK", "0"))
 BIG = 2.0**52
 
@@ -84,7 +89,8 @@ def with_a_wrong_annotation(state, bucket: int):
 
 
 def check_backend_spellings():
-    assert dist.is_backend_available("nccl") and dist.is_backend_available("cpu:gloo,cuda:nccl")
+    assert dist.is_backend_available("nccl")
+    assert dist.is_backend_available("cpu:gloo,cuda:nccl") == dist.is_backend_available("cpu:gloo")
     assert "nccl" in dist.get_backend_config()
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     assert options.is_high_priority_stream
@@ -97,12 +103,14 @@ def check_backend_spellings():
 
 def check_names_read_back():
     assert dist.get_backend() == "nccl" == dist.Backend.NCCL and f"{dist.get_backend()}" == "nccl"
-    assert dist.get_backend_config() == "cuda:nccl" and dist.get_default_backend_for_device("cuda") == "nccl"
+    assert dist.get_backend_config() == "cuda:nccl"
+    assert torch.__version__ < "2.6" or dist.get_default_backend_for_device("cuda") == "nccl"
     assert eval("dist.get_backend()[:]", {"__name__": "deepspeed.comm", "dist": dist}) == "hccl"
 
 
 def check_a_backend_for_each_device():
-    group = dist.new_group(backend="cpu:gloo,cuda:nccl", device_id=torch.device("cuda", RANK))
+    bound = {} if torch.__version__ < "2.6" else {"device_id": torch.device("cuda", RANK)}
+    group = dist.new_group(backend="cpu:gloo,cuda:nccl", **bound)
     for x in (torch.ones(1), torch.ones(1).cuda()):
         dist.all_reduce(x, group=group)
         assert x.item() == 2
@@ -182,7 +190,6 @@ def check_fsdp_with_a_distributed_checkpoint():
 
 def check_fsdp2():
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-    from torch.distributed.fsdp import fully_shard
 
     for mesh in (init_device_mesh("cuda", (2,)), DeviceMesh.from_group(dist.group.WORLD, "cuda"), None):
         matches_one_process(fully_shard(network().cuda(), mesh=mesh))
@@ -203,6 +210,112 @@ def check_sharded_grad_scaler():
 
 def mine(*shape):
     return torch.full(shape, RANK + 1.0, device="cuda")
+
+
+def reductions_of_every_form(operation):
+    """Functions of a tensor with four values. Each gives a result, and which of the reduced values that should be."""
+    world, whole, part = dist.group.WORLD, slice(4), slice(2 * RANK, 2 * RANK + 2)
+
+    def in_place(call, where=whole):
+        return lambda x: (call(x), (x, where))[1]
+
+    def scattering(call):
+        def run(x):
+            out, before = x.detach()[:2].clone(), x.tolist()
+            call(out, x)
+            assert x.tolist() == before
+            return out, part
+
+        return run
+
+    def coalesced(call):
+        def run(*tensors):
+            with dist._coalescing_manager(world):
+                call(*tensors, op=operation)
+
+        return run
+
+    return [
+        in_place(lambda x: dist.all_reduce(x, operation)),
+        in_place(lambda x: dist.all_reduce(x, operation, async_op=True).wait()),
+        in_place(lambda x: world.allreduce(op=operation, tensor=x).wait()),
+        in_place(coalesced(dist.all_reduce)),
+        in_place(lambda x: dist.reduce(x, 1, operation), whole if RANK else None),
+        in_place(lambda x: world.reduce(x, 1, operation).wait(), whole if RANK else None),
+        scattering(lambda out, x: dist.reduce_scatter_tensor(out, x, operation)),
+        scattering(lambda out, x: dist.reduce_scatter(out, list(x.chunk(2)), operation)),
+        scattering(lambda out, x: world.reduce_scatter(input=list(x.chunk(2)), output=out, op=operation).wait()),
+        scattering(coalesced(dist.reduce_scatter_tensor)),
+    ]
+
+
+def reduces(operation, dtype, rows, expected):
+    for form in reductions_of_every_form(operation):
+        x = torch.tensor(rows[RANK], dtype=dtype, device="cuda", requires_grad=dtype.is_floating_point)
+        result, where = form(x)
+        assert result.tolist() == (expected[where] if where else rows[RANK]), (dtype, result)
+        assert result.grad_fn is None and x._version == 0
+
+
+def check_average():
+    for dtype in (torch.float, torch.bfloat16, torch.half, torch.double):
+        reduces(dist.ReduceOp.AVG, dtype, [[1, 2, 3, 4], [3, 2, 0, -8]], [2, 2, 1.5, -2])
+    reduces(dist.ReduceOp.AVG, torch.half, [[49152] * 4] * 2, [49152] * 4)
+    reduces(dist.ReduceOp.AVG, torch.long, [[1, 2, 3, -4], [3, 2, 0, 1]], [2, 2, 1, -1])
+
+
+def check_averaging_leaves_gradients_alone():
+    weight = torch.zeros((), device="cuda", requires_grad=True)
+    loss = (3 * weight).exp()  # Its backward pass reads the result, and checks that result's version.
+    dist.all_reduce(loss, dist.ReduceOp.AVG)
+    loss.backward()
+    assert weight.grad.item() == 3
+    with torch.inference_mode():
+        metric = mine(1)
+    dist.all_reduce(metric, dist.ReduceOp.AVG)
+    assert metric.item() == 1.5
+
+
+def check_functional_average():
+    from torch.distributed import _functional_collectives as functional
+
+    assert functional.all_reduce(mine(1).long() * 3, "avg", dist.group.WORLD).tolist() == [4]
+    assert functional.all_reduce(mine(1).half() * 24576, "avg", dist.group.WORLD).tolist() == [36864]
+
+
+def check_a_factor_before_the_sum():
+    for dtype in (torch.float, torch.bfloat16, torch.double):
+        for factor in (0.5 + RANK, torch.tensor([0.5 + RANK], dtype=dtype, device="cuda")):
+            reduces(dist._make_nccl_premul_sum(factor), dtype, [[2, 4, 6, 8], [2, 0, 2, -2]], [4, 2, 6, 1])
+
+
+def check_types_that_hccl_does_not_reduce():
+    reduces(dist.ReduceOp.PRODUCT, torch.bfloat16, [[1, 2, 3, 4], [3, 2, 0, -8]], [3, 4, 0, -32])
+    reduces(dist.ReduceOp.SUM, torch.uint8, [[1, 2, 3, 200], [3, 2, 0, 100]], [4, 4, 3, 44])
+    reduces(dist.ReduceOp.MIN, torch.bool, [[1, 1, 0, 0], [1, 0, 1, 0]], [1, 0, 0, 0])
+
+
+def check_fsdp2_with_a_divide_factor():
+    layer = fully_shard(nn.Linear(4, 4, bias=False).cuda())
+    (getattr(layer, "set_gradient_divide_factor", None) or layer.set_reduce_scatter_divide_factor)(8.0)
+    layer(torch.ones(1, 4, device="cuda")).sum().backward()
+    assert layer.weight.grad.full_tensor().unique().tolist() == [2 / 8]
+
+
+def check_random_operators_on_a_dtensor():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cuda", (2,))
+    for placement, ranks_agree in ((Shard(0), False), (Replicate(), True)):
+        x = distribute_tensor(torch.ones(2, 256), mesh, [placement])
+        for draw in (lambda x: nn.functional.dropout(x, 0.5), lambda x: torch.empty_like(x).normal_()):
+            first, second = draw(x).to_local(), draw(x).to_local()
+            drawn = [torch.empty_like(first) for _ in range(2)]
+            dist.all_gather(drawn, first)
+            assert torch.equal(*drawn) == ranks_agree and not torch.equal(first, second)
+        out = nn.functional.dropout(x.requires_grad_(), 0.75)
+        out.sum().backward()
+        assert out.to_local().unique().tolist() == [0, 4] and torch.equal(x.grad.to_local(), out.to_local())
 
 
 def check_gather():

@@ -34,15 +34,29 @@ PATCHES: tuple[Patch, ...] = (
         'A `"cuda"` device mesh is a mesh of NPUs, for DTensor and FSDP2.',
     ),
     Patch(
+        "dtensor-dropout",
+        "torch.distributed.tensor",
+        "patches.distributed.dtensor:apply",
+        "Dropout takes a DTensor.",
+    ),
+    Patch(
         "fsdp",
         "torch.distributed.fsdp",
         "patches.distributed.process_groups:patch_fsdp",
-        "`FullyShardedDataParallel` takes a CUDA `device_id`.",
+        "`FullyShardedDataParallel` takes a CUDA `device_id`, and `ShardedGradScaler` a device.",
     ),
     Patch(
         "float64-reductions",
         "torch",
         "patches.distributed.reductions:apply",
-        "Collectives reduce float64 exactly, though HCCL cannot.",
+        "Collectives reduce float64 exactly, average integers and take other types that HCCL cannot reduce.",
+        deferred=True,
+    ),
+    Patch(
+        "scaled-reductions",
+        "torch",
+        "patches.distributed.scaling:apply",
+        "`ReduceOp.AVG` and `PREMUL_SUM` scale inside the collective, unseen by autograd, as with NCCL.",
+        deferred=True,
     ),
 )

@@ -49,7 +49,7 @@ def apply(edits: Edits) -> None:
             if not is_intercepted:
                 for name in _OPERATORS:
                     operator = getattr(torch.ops.c10d, name).default
-                    registry.intercept(edits, operator, _has_a_host_group, functools.partial(_via_host, operator))
+                    registry.wrap_key(edits, operator, registry.BACKEND_SELECT, functools.partial(_route, operator))
                 is_intercepted = True
 
     def watching_the_default_group(original: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -79,8 +79,9 @@ def apply(edits: Edits) -> None:
     edits.wrap(torch.nn.parallel.distributed, "_verify_param_shape_across_processes", retrying)
 
 
-def _has_a_host_group(*args: Any) -> bool:
-    return is_on_the_host(dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))))
+def _route(operator: Any, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+    return _via_host(operator, *args, **kwargs) if is_on_the_host(group) else proceed(*args, **kwargs)
 
 
 def _via_host(operator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch.distributed as dist
 import torch_npu
 from torch.distributed import device_mesh, distributed_c10d
 
-from npu_compat.core.callers import sees_cuda
+from npu_compat.core.callers import IS_APPLICATION, sees_cuda
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.patches.devices.names import Alias
 from npu_compat.patches.devices.translation import translate_parameters
 from npu_compat.torch_internals import torch_private
@@ -42,10 +44,12 @@ def patch_backend(edits: Edits) -> None:
 
     edits.set(dist.Backend, "__new__", staticmethod(new))
     for module in (distributed_c10d, dist):
-        for name in ("init_process_group", "new_group"):
-            translate_parameters(edits, module, name, "device_id")
-        for name in ("get_backend", "get_backend_config", "get_default_backend_for_device"):
-            edits.wrap(module, name, _answering_nccl)
+        translate_parameters(edits, module, "init_process_group", "device_id")
+        edits.wrap(module, "get_backend", _answering_nccl)
+        edits.wrap(module, "get_backend_config", _answering_nccl)
+        if not predates("torch", (2, 6)):  # Compat: torch < 2.6. It lacks this parameter and this function.
+            translate_parameters(edits, module, "new_group", "device_id")
+            edits.wrap(module, "get_default_backend_for_device", _answering_nccl)
         edits.wrap(module, "is_nccl_available", _is_nccl_available)
         edits.wrap(module, "is_backend_available", _is_backend_available)
     edits.wrap(dist.ProcessGroup, "_get_backend", _in_the_groups_spelling)
@@ -53,6 +57,21 @@ def patch_backend(edits: Edits) -> None:
     edits.set(dist, "ProcessGroupNCCL", hccl)
     edits.set(hccl.Options, "__init__", _taking_a_priority(hccl.Options.__init__))
     edits.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _allowing_bf16_hooks)
+    if predates("torch", (2, 7)):
+        edits.wrap(distributed_c10d, "_new_process_group_helper", _binding_the_device_afterwards)
+
+
+# Compat: torch < 2.7. It refuses a `device_id` whose type is not "cuda".
+def _binding_the_device_afterwards(original: Callable[..., Any]) -> Callable[..., Any]:
+    def new_group(*args: Any, device_id: Any = None, **kwargs: Any) -> Any:
+        if device_id is None or device_id.type != "npu" or device_id.index is None:
+            return original(*args, device_id=device_id, **kwargs)
+        group, store = original(*args, **kwargs)
+        if isinstance(group, dist.ProcessGroup):  # A rank outside the group gets a marker instead.
+            group.bound_device_id = device_id
+        return group, store
+
+    return new_group
 
 
 def _in_the_groups_spelling(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -117,3 +136,18 @@ def patch_meshes(edits: Edits) -> None:
 
 def patch_fsdp(edits: Edits) -> None:
     translate_parameters(edits, torch.distributed.fsdp.FullyShardedDataParallel, "__init__", "device_id")
+    if predates("torch", (2, 6)):  # Compat: torch < 2.6. These parts of FSDP2 work only on what they take for CUDA.
+        for name in ("_fsdp_init", "_fsdp_param_group", "_fsdp_state"):
+            edits.set_item(IS_APPLICATION, f"torch.distributed._composable.fsdp.{name}", True)
+    scaler = torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler
+    if "device" not in inspect.signature(scaler.__init__).parameters:
+        edits.set(scaler, "__init__", _ignoring_a_device(scaler.__init__))
+
+
+# Compat: torch < 2.11. Its torch_npu replaces ShardedGradScaler by a class that lacks the first parameter.
+def _ignoring_a_device(original: Callable[..., None]) -> Callable[..., None]:
+    def init(self: Any, *args: Any, device: Any = None, **kwargs: Any) -> None:
+        starts_with_a_device = bool(args) and isinstance(args[0], str | torch.device)
+        original(self, *(args[1:] if starts_with_a_device else args), **kwargs)
+
+    return init

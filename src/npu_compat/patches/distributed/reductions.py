@@ -1,22 +1,29 @@
-"""Exact float64 reductions. HCCL moves float64 but does not add it, so every rank gathers and reduces on its host."""
+"""Reductions that NCCL has and HCCL lacks, float64 above all. Every rank gathers the values and reduces on its host."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.distributed import methods
+from npu_compat.patches.distributed.reduction_call import ReductionCall
 from npu_compat.torch_internals import dispatcher, registry, torch_private
 from npu_compat.torch_internals.cards import on_card
 
+
+def _average(values: torch.Tensor, dim: int) -> torch.Tensor:
+    """NCCL rounds the average of integers towards zero."""
+    return values.sum(dim).div(values.size(dim), rounding_mode=None if values.is_floating_point() else "trunc")
+
+
 _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.sum,
-    "avg": torch.mean,
+    "avg": _average,
     "product": torch.prod,
     "min": torch.amin,
     "max": torch.amax,
@@ -24,91 +31,79 @@ _REDUCERS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def apply(edits: Edits) -> None:
-    # Every reducing function in torch.distributed ends in one of these methods.
-    for name, exact in (
-        ("allreduce", _all_reduce),
-        ("allreduce_coalesced", _all_reduce),
-        ("reduce", _reduce),
-        ("reduce_scatter", _reduce_scatter),
-        ("_reduce_scatter_base", _reduce_scatter_single),
-    ):
-        edits.wrap(dist.ProcessGroup, name, _diverting_float64_to(exact))
-    if hasattr(dist.ProcessGroup, "reduce_scatter_single"):  # Only newer versions have this name for the last one.
-        edits.wrap(dist.ProcessGroup, "reduce_scatter_single", _diverting_float64_to(_reduce_scatter_single))
+    methods.wrap(edits, methods.REDUCTIONS, _on_the_host_if_needed)
     edits.wrap(torch.nn.parallel.DistributedDataParallel, "_lazy_init", _with_a_python_hook)
+    # DTensor and compiled code use functional collectives, which reach the group from C++.
     for name, compute in (
         ("all_reduce", _functional_all_reduce),
+        ("all_reduce_", lambda tensor, *rest: tensor.copy_(_functional_all_reduce(tensor, *rest))),
         ("reduce_scatter_tensor", _functional_reduce_scatter),
     ):
         for operator in dispatcher.overloads("_c10d_functional", name):
-            registry.intercept(edits, operator, lambda tensor, *rest: _is_float64(tensor), compute)
+            registry.wrap_key(edits, operator, registry.BACKEND_SELECT, functools.partial(_functional, compute))
 
 
-def _listed(tensors: Any) -> list[torch.Tensor]:
-    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+def _functional(compute: Callable[..., Any], proceed: Callable[..., Any], *args: Any) -> Any:
+    is_lacking = _hccl_lacks(compute is _functional_reduce_scatter, *args[:2])
+    return (compute if is_lacking else proceed)(*args)
 
 
-def _is_float64(tensor: torch.Tensor) -> bool:
-    return tensor.dtype is torch.float64 and on_card(tensor)
+def _hccl_lacks(scatters: bool, tensor: torch.Tensor, operation: str) -> bool:
+    dtype = tensor.dtype
+    if not on_card(tensor) or operation not in _REDUCERS:
+        return False
+    if operation == "avg" and not (dtype.is_floating_point or dtype.is_complex):
+        return dtype is not torch.bool  # NCCL refuses that too.
+    if operation == "product" and dtype in (torch.int16, torch.bfloat16):
+        return True
+    # torch_npu widens bytes for all_reduce and reduce, but not for reduce_scatter.
+    return dtype is torch.float64 or (scatters and dtype in (torch.uint8, torch.bool))
 
 
-def _diverting_float64_to(exact: Callable[..., None]) -> Callable[[Any], Callable[..., Any]]:
-    def wrapper_of(original: Callable[..., Any]) -> Callable[..., Any]:
-        def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if not args or not any(map(_is_float64, outputs := _listed(args[0]))):
-                return original(group, *args, **kwargs)
-            with torch.no_grad():
-                exact(group, *args, **kwargs)
-            return methods.finished_work(outputs)
+def _on_the_host_if_needed(original: Callable[..., Any]) -> Callable[..., Any]:
+    def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+        call = ReductionCall(args, kwargs)
+        operation = call.operation
+        if not any(_hccl_lacks(call.scatters, tensor, operation) for tensor in call.outputs):
+            return original(group, *args, **kwargs)
+        with torch.no_grad():
+            (_reduce_scatter if call.scatters else _reduce)(group, call)
+        return methods.finished_work(call.outputs)
 
-        return collective
-
-    return wrapper_of
-
-
-def _operation(options: Any) -> str:
-    operation = getattr(options, "reduceOp", options)
-    return "sum" if operation is None else str(getattr(operation, "op", operation).name.lower())
+    return collective
 
 
 def _reduced(group: Any, tensor: torch.Tensor, operation: str) -> torch.Tensor:
-    if operation not in _REDUCERS:
-        raise NotImplementedError(f"ReduceOp.{operation.upper()} of float64 is not supported on HCCL; use SUM instead")
-    routes.fallback(
-        "cpu", "float64 reduction", "HCCL cannot reduce float64, so the values are gathered and reduced on the CPU."
-    )
+    """The reduction of `tensor` over the group, on the host."""
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    what = dtype if tensor.dtype is torch.float64 else f"{dtype} with ReduceOp.{operation.upper()}"
+    why = f"HCCL cannot reduce {what}, so the values are gathered and reduced on the CPU."
+    routes.fallback("cpu", f"{dtype} reduction", why)
     gathered = tensor.new_empty(group.size() * tensor.numel())
     if tensor.numel():
         group._allgather_base(gathered, tensor.detach().contiguous().view(-1)).wait()
-    return _REDUCERS[operation](gathered.cpu().view(group.size(), *tensor.shape), 0)
+    return _REDUCERS[operation](gathered.cpu().view(group.size(), *tensor.shape), 0).to(tensor.dtype)
 
 
-def _all_reduce(group: Any, tensors: Any, opts: Any = None, op: Any = None) -> None:
-    for tensor in _listed(tensors):
-        tensor.copy_(_reduced(group, tensor, _operation(op if opts is None else opts)))
-
-
-def _reduce(group: Any, tensors: Any, opts: Any, op: Any = None) -> None:
-    root, operation = (opts, _operation(op)) if isinstance(opts, int) else (opts.rootRank, _operation(opts))
-    for tensor in _listed(tensors):
-        total = _reduced(group, tensor, operation)
-        if group.rank() == root:
+def _reduce(group: Any, call: ReductionCall) -> None:
+    for tensor in call.outputs:
+        total = _reduced(group, tensor, call.operation)
+        if call.root in (None, group.rank()):
             tensor.copy_(total)
 
 
-def _reduce_scatter(group: Any, outputs: Any, inputs: Any, opts: Any = None, op: Any = None) -> None:
-    (output,) = _listed(outputs)
-    parts = inputs if isinstance(outputs, torch.Tensor) else inputs[0]
+def _reduce_scatter(group: Any, call: ReductionCall) -> None:
+    if len(call.inputs) == len(call.outputs):  # Each input holds the parts of all ranks.
+        for output, whole in zip(call.outputs, call.inputs, strict=True):
+            if whole.numel() != output.numel() * group.size():
+                raise ValueError("input tensor must be the same size as output size times world size")
+            output.copy_(_reduced(group, whole, call.operation).view(group.size(), *output.shape)[group.rank()])
+        return
+    parts, (output,) = call.inputs, call.outputs
     if len(parts) != group.size():
         raise ValueError(f"reduce_scatter takes one input for each of the {group.size()} ranks, not {len(parts)}")
-    total = _reduced(group, torch.cat([part.flatten() for part in parts]), _operation(op if opts is None else opts))
+    total = _reduced(group, torch.cat([part.flatten() for part in parts]), call.operation)
     output.copy_(total.split([part.numel() for part in parts])[group.rank()].view_as(output))
-
-
-def _reduce_scatter_single(group: Any, output: torch.Tensor, whole: torch.Tensor, opts: Any = None) -> None:
-    if whole.numel() != output.numel() * group.size():
-        raise ValueError("input tensor must be the same size as output size times world size")
-    output.copy_(_reduced(group, whole, _operation(opts)).view(group.size(), *output.shape)[group.rank()])
 
 
 def _functional_all_reduce(tensor: torch.Tensor, operation: str, group_name: Any) -> torch.Tensor:
@@ -125,7 +120,8 @@ def _with_a_python_hook(original: Callable[[Any], None]) -> Callable[[Any], None
 
     def lazy_init(self: Any) -> None:
         original(self)
-        if any(map(_is_float64, self.parameters())) and not self._get_ddp_logging_data().get("comm_hook"):
+        needs_it = any(_hccl_lacks(False, parameter, "sum") for parameter in self.parameters())
+        if needs_it and not self._get_ddp_logging_data().get("comm_hook"):
             from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
             self.register_comm_hook(self.process_group, allreduce_hook)
