@@ -171,6 +171,8 @@ def test_blocking_wait_is_set_under_the_name_that_this_release_reads(monkeypatch
     ],
 )
 def test_only_rays_workers_take_free_ports(start_group, variables, ranges):
+    import torch
+
     torch.cuda.init()  # torch_npu must read the chip's name before the test changes it.
     with mock.patch.dict(os.environ, variables):
         start_group()
@@ -178,6 +180,8 @@ def test_only_rays_workers_take_free_ports(start_group, variables, ranges):
 
 
 def test_a_short_timeout_holds_and_gives_no_warning(start_group, capfd):
+    import torch
+
     limit = timedelta(minutes=10)
     dist = start_group(timeout=limit)
     for group in (dist.group.WORLD, dist.new_group([0], timeout=limit)):
