@@ -1,5 +1,6 @@
 """Patches that supply a package which does not run on Ascend."""
 
+from npu_compat.catalog import megatron
 from npu_compat.core.table import Patch
 from npu_compat.standins.table import STAND_INS, StandIn
 
@@ -12,6 +13,7 @@ def _supplying(row: StandIn) -> Patch:
 
 PATCHES: tuple[Patch, ...] = (
     *map(_supplying, STAND_INS.values()),
+    *megatron.PATCHES,
     Patch(
         "torchvision-readers",
         "torchvision",

@@ -16,7 +16,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from npu_compat.core import routes
+from npu_compat.core import callers, routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.core.import_watch import DelegatingFinder, InterposedLoader, is_installed
@@ -32,6 +32,11 @@ def provide(edits: Edits, package: str) -> None:
     finder.install()
     edits.on_undo(finder.withdraw)
     _correct_earlier_answers(edits, package)
+
+
+def is_served(package: str) -> bool:
+    """Whether importing this package gives the stand-in."""
+    return any(isinstance(each, _StandInFinder) and each.serves(package) for each in sys.meta_path)
 
 
 def _is_ours(module: str) -> bool:
@@ -94,13 +99,15 @@ class _StandInFinder(DelegatingFinder):
         # A bare folder, such as a checkout of the library or what an uninstall left, has no loader.
         return spec if spec is not None and hasattr(spec.loader, "exec_module") and self._may_work(spec) else None
 
-    def _is_serving(self) -> bool:
+    def serves(self, package: str) -> bool:
+        if package != self._name:
+            return False
         if sys.modules.get(self._name) is not None:
             return _is_ours(self._name)
         return self._can_serve() and self._real_spec() is None
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in self._row.extensions and self._is_serving():
+        if name in self._row.extensions and self.serves(self._name):
             return PathFinder.find_spec(name, [os.path.join(_FOLDER, self._name, "extensions")])
         if name.partition(".")[0] != self._name or self.is_asking(name):
             return None
@@ -121,6 +128,8 @@ class _StandInFinder(DelegatingFinder):
         wanted = getattr(context, "name", None)
         is_asked_for = wanted is None or _normalised(wanted) in (self._name, _normalised(self._row.distribution))
         if not is_asked_for or getattr(context, "path", sys.path) is not sys.path or not self._can_serve():
+            return
+        if self._row.unlisted_for and callers.package_outside_torch(sys._getframe(1)) in self._row.unlisted_for:
             return
         if wanted:
             self._choose_now_if_newer(context)

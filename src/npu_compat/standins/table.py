@@ -19,6 +19,7 @@ class StandIn:
         is_triton: bool = False,
         yields_to: tuple[str, ...] = (),
         extensions: tuple[str, ...] = (),
+        unlisted_for: tuple[str, ...] = (),
     ) -> None:
         self.package = package
         self.distribution = distribution or package.replace("_", "-")
@@ -39,7 +40,11 @@ class StandIn:
         """Packages that supply this name in their own way. If one is installed, the stand-in stays away."""
         self.extensions = extensions
         """Top-level modules that the real package compiles. They are in the stand-in's `extensions` folder."""
+        self.unlisted_for = unlisted_for
+        """Packages that find no metadata of it, since they would take it as a promise of FP8 or the like."""
 
+
+_HUAWEIS_MEGATRON = ("mindspeed", "megatron_adaptor")
 
 _ROWS = (
     StandIn(
@@ -53,6 +58,32 @@ _ROWS = (
         "0.0.32",
         "ops.memory_efficient_attention with its tensor, causal and block-diagonal biases, unbind, SwiGLU, "
         "scaled_index_add and index_select_cat",
+    ),
+    StandIn(
+        "transformer_engine",
+        "2.9.0",
+        "Linear, LayerNormLinear, LayerNormMLP, GroupedLinear, the two norms, DotProductAttention, the rotary "
+        "embedding, the permutations of tokens, the parallel cross-entropy, checkpoint and the fused optimizers, all "
+        "without FP8",
+        cuda_sign=r"libtransformer_engine|transformer_engine_(torch|extensions|cu\d+)",
+        yields_to=_HUAWEIS_MEGATRON,
+        extensions=("transformer_engine_torch",),
+        unlisted_for=("accelerate", "lightning_utilities"),
+    ),
+    StandIn(
+        "apex",
+        "0.1",
+        "FusedAdam, FusedSGD, the fused layer and RMS norms, multi_tensor_applier with amp_C's l2norm, scale and adam, "
+        "and the weight-gradient and softmax extensions that Megatron imports",
+        cuda_sign=r"\bamp_C\b|fused_layer_norm_cuda",
+        yields_to=_HUAWEIS_MEGATRON,
+        extensions=(
+            "amp_C",
+            "fused_weight_gradient_mlp_cuda",
+            "scaled_masked_softmax_cuda",
+            "scaled_softmax_cuda",
+            "scaled_upper_triang_masked_softmax_cuda",
+        ),
     ),
     StandIn("grouped_gemm", "1.1.4", "ops.gmm, ops.permute and ops.unpermute", cuda_sign="grouped_gemm_backend"),
     StandIn(
