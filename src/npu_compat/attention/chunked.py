@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from npu_compat.attention import key_ranges
+from npu_compat.attention import first_order, key_ranges
 from npu_compat.attention.pattern import CACHED_PATTERNS, Pattern
 from npu_compat.attention.rows import RangesOnCard, to_card
 from npu_compat.attention.scoring import Scoring
@@ -121,9 +120,9 @@ class _Chunked(torch.autograd.Function):
         return out.detach(), lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-        operands, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+    @first_order.backward
+    def backward(ctx: Any, saved: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+        operands, needed = saved, ctx.needs_input_grad[2:]
         wanted = [n for n, is_needed in enumerate(needed) if is_needed]
         totals = tuple(torch.zeros_like(t, dtype=ctx.dtype) if n in wanted else None for n, t in enumerate(operands))
         generator = None

@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from npu_compat.attention import training_operator
+from npu_compat.attention import first_order, training_operator
 from npu_compat.attention.plan import Launch
 from npu_compat.attention.rows import PlacedPlan, joined
 from npu_compat.attention.scoring import Scoring
@@ -61,9 +60,9 @@ class MergedAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, row_max, row_sum = ctx.saved_tensors
+    @first_order.backward
+    def backward(ctx: Any, saved: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, row_max, row_sum = saved
         totals = gradients(ctx.plan, ctx.scoring, (q, k, v), grad, out, row_max, row_sum, ctx.dropout_states)
         sinks_grad = None
         if sinks is not None:

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from npu_compat.attention import engine, merged, training_operator
+from npu_compat.attention import engine, first_order, merged, training_operator
 from npu_compat.attention.pattern import Pattern
 from npu_compat.attention.plan import plan
 from npu_compat.attention.rows import STATISTICS_LANES, placed_plan
@@ -159,9 +158,9 @@ class _LogSumExp(torch.autograd.Function):
         return lse.clone()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k = (tensor.detach() for tensor in ctx.saved_tensors)
+    @first_order.backward
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k = (tensor.detach() for tensor in saved)
         values, factor = k.detach().requires_grad_(), ctx.scale * grad.mT[..., None]
         with torch.enable_grad():
             mean_key = ctx.attend(q, k, values)
