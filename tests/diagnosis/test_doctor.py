@@ -211,3 +211,12 @@ def test_libraries_that_hang_exit_or_fail_are_each_reported_and_leave_no_process
     assert "libtorchcodec" in checks["torchcodec"][1]
     assert checks["transformers"] == ("ok", "5.0")
     assert not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text()}")
+
+
+def test_it_says_which_installed_kernel_packages_give_way_to_a_stand_in(tmp_path, monkeypatch):
+    for name, source in {"causal_conv1d": "import causal_conv1d_cuda", "apex": "import amp_C, torch_npu"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    said = {verdict.name: verdict.detail for verdict in judge(healthy(kernel_packages=machines._kernel_packages()))}
+    assert "stand-in takes its place" in said["causal_conv1d"] and "left alone" in said["apex"]

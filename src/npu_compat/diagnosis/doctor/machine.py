@@ -10,12 +10,15 @@ import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from npu_compat.core.hardware import EMULATED_VARIABLE
+from npu_compat.core.import_watch import is_installed
 from npu_compat.diagnosis import isolation
 from npu_compat.diagnosis.isolation import Message
 from npu_compat.processes import visible_devices
+from npu_compat.standins import precedence
 from npu_compat.standins.table import STAND_INS
 
 NEED_TORCH = ("torchvision", "transformers", "accelerate", "deepspeed", "torchcodec")
@@ -43,6 +46,8 @@ class Machine:
     set_env: str | None = None
     interfaces: tuple[str, ...] = ()
     shared_memory_bytes: int | None = None
+    # For each installed package that has a stand-in, whether the layer uses the installed one.
+    kernel_packages: dict[str, bool] = field(default_factory=dict)
 
     def probe(self, name: str) -> Message:
         return self.probes.get(name, {})
@@ -151,8 +156,19 @@ def _run_probes(depths: Mapping[str, str], environment: Mapping[str, str], secon
     return facts
 
 
+def _kernel_packages() -> dict[str, bool]:
+    """Their source is read, and they are not imported: a CUDA build may import and still not run."""
+    specs = {row: PathFinder.find_spec(name) for name, row in STAND_INS.items() if not row.video}
+    return {
+        row.package: precedence.may_work(row, spec) or any(map(is_installed, row.yields_to))
+        for row, spec in specs.items()
+        if spec is not None and spec.origin is not None
+    }
+
+
 def examine(environment: Mapping[str, str], seconds: float, import_libraries: bool = True) -> Machine:
     machine = read_files(environment)
+    machine.kernel_packages = _kernel_packages()
     # Each package is judged alone: without the layer, and without torch_npu under torch.
     bare = {**environment, "NPU_COMPAT": "0", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "USE_TF": "0"}
     if visible_devices.CUDA in environment:  # The probe starts a card, which has to be one of the user's.

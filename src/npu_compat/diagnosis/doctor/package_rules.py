@@ -144,6 +144,12 @@ def libraries(machine: Machine) -> Iterator[Verdict]:
             yield Verdict(name, "ok", shown if probe.get("imports") else f"{shown} (not imported)")
 
 
+def kernel_packages(machine: Machine) -> Iterator[Verdict]:
+    for name, is_used in machine.kernel_packages.items():
+        served = "installed, but it cannot run here, so npu_compat's stand-in takes its place"
+        yield Verdict(name, "ok", "installed, and left alone" if is_used else served)
+
+
 def tensorflow(machine: Machine) -> Iterator[Verdict]:
     if not (machine.probe("tensorflow").get("installed") and machine.probe("torch_npu").get("installed")):
         return

@@ -16,6 +16,7 @@ _RULES = (
     package_rules.torch_npu,
     package_rules.versions,
     package_rules.libraries,
+    package_rules.kernel_packages,
     package_rules.tensorflow,
     setting_rules.visible_cards,
     setting_rules.interface,

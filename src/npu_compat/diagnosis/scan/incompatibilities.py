@@ -93,6 +93,7 @@ INCOMPATIBILITIES = (
     CUDA_EXTENSION,
     TRITON,
     FLASH_ATTN_PART,
+    Incompatibility("apex.amp", "Use torch.autocast.", options="(half_precision_backend|fp16_backend)=apex"),
     Incompatibility("CuPy", "Use torch tensors on the card, or NumPy on the CPU.", "cupy cupyx", r"cupy(-cuda\w+)?"),
     Incompatibility(
         "NVML",
