@@ -9,6 +9,7 @@
 
 #include "common.h"
 #include "graphs.h"
+#include "sharing.h"
 
 namespace {
 constexpr int kInvalidParameter = 100000, kNoMemory = 207001;
@@ -82,6 +83,13 @@ int release(void* memory) {
   return bytes && munmap(memory, bytes) == 0 ? 0 : kInvalidParameter;
 }
 
+// A piece of physical memory, for expandable_segments. It has no pages until it is mapped or shared.
+struct Physical {
+  size_t bytes = 0;  // 0 for one that another process owns.
+  void* address = nullptr;
+  uint64_t shared_number = 0;
+};
+
 // A mapped range may start where its reservation does, so it is filed under the next byte.
 void* mapping_key(void* address) { return static_cast<char*>(address) + 1; }
 }  // namespace
@@ -119,21 +127,34 @@ int aclrtMemset(void* to, size_t, int value, size_t bytes) {
   return 0;
 }
 
-// For expandable_segments. A physical handle is only an entry in the ledger: pages come with the mapping.
+// For expandable_segments.
 int aclrtReserveMemAddress(void** out, size_t bytes) { return allocate(out, {bytes, -1}, PROT_NONE); }
 int aclrtReleaseMemAddress(void* address) { return release(address); }
-int aclrtMallocPhysical(char** handle, size_t bytes) {
-  *handle = new char;
+int aclrtMallocPhysical(Physical** handle, size_t bytes) {
+  *handle = new Physical{bytes};
   if (Ledger::get().add(*handle, {bytes, card()})) return 0;
   delete *handle;
   return kNoMemory;
 }
-int aclrtFreePhysical(char* handle) {
+int aclrtFreePhysical(Physical* handle) {
+  if (handle->bytes && handle->shared_number) emulator::stop_sharing(handle->shared_number);
   Ledger::get().remove(handle);
   delete handle;
   return 0;
 }
-int aclrtMapMem(void* address, size_t bytes) {
+int aclrtMemExportToShareableHandle(Physical* handle, int, uint64_t, uint64_t* out) {
+  if (!handle->shared_number) handle->shared_number = emulator::share_pages(handle->address, handle->bytes);
+  *out = handle->shared_number;
+  return *out ? 0 : kNoMemory;
+}
+int aclrtMemImportFromShareableHandle(uint64_t number, int, Physical** handle) {
+  *handle = new Physical{0, nullptr, number};
+  return 0;
+}
+int aclrtMapMem(void* address, size_t bytes, size_t, Physical* handle) {
+  handle->address = address;
+  if (handle->shared_number && !emulator::map_shared_pages(handle->shared_number, address, &bytes))
+    return emulator::fail(kInvalidParameter, "the process that shared this memory has freed it");
   if (mprotect(address, bytes, PROT_READ | PROT_WRITE)) return kNoMemory;
   Ledger::get().add(mapping_key(address), {bytes, -1});
   return 0;
