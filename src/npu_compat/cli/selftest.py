@@ -19,6 +19,7 @@ from npu_compat.selftest import plan, runner
 from npu_compat.selftest.results import Result
 
 _JSON_VERSION = 1
+_MOST_NOTE_LINES = 8
 _COLOURS = {"pass": "green", "fail": "red", "skip": "yellow"}
 _EMULATED = "These cards are emulated: the CPU does the work, so this confirms nothing about real cards."
 _NO_CARD = "no Ascend card was found. `npu-compat doctor` says why; `--emulate` runs the selftest on emulated cards."
@@ -133,7 +134,8 @@ def _status(results: Sequence[Result]) -> str:
 def _print_check(progress: str, width: int, results: Sequence[Result]) -> None:
     """One line for all cards, with the error nearest to its tolerance; then whatever needs more."""
     status = _status(results)
-    remarks = list(dict.fromkeys(note for result in results for note in result.notes))
+    notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    remarks = notes[:1]
     if measures := [measure for result in results for measure in result.measures]:
         worst = max(measures, key=lambda measure: (measure.share_of_tolerance, measure.tolerance))
         remarks.insert(0, f"error {worst.error:.1e}, tolerance {worst.tolerance:.1e}")
@@ -148,6 +150,7 @@ def _print_check(progress: str, width: int, results: Sequence[Result]) -> None:
         else:
             where = "" if cards == [None] else f"card{'s' * (len(cards) > 1)} {', '.join(map(str, cards))}: "
             details += [where + reason, *filter(None, [remedy])]
+    details += _first_of(notes[1:])
     for figures in zip(*(result.figures for result in results if result.figures), strict=True):
         values = [figure.value for figure in figures if figure.value is not None]
         if not values:
@@ -159,3 +162,11 @@ def _print_check(progress: str, width: int, results: Sequence[Result]) -> None:
         details.append(f"{figures[0].what}: {' to '.join(spread)} {figures[0].unit}")
     line = f"{progress} {results[0].check:<{width}}  {output.paint(status, _COLOURS[status])}  {'; '.join(remarks)}"
     print(line.rstrip(), *(f"{' ' * len(progress)}   {detail}" for detail in details), sep="\n", flush=True)
+
+
+def _first_of(notes: list[str]) -> list[str]:
+    """A card that differs from our tables can give hundreds of notes. A check yields the most important first."""
+    if len(notes) <= _MOST_NOTE_LINES:
+        return notes
+    shown = notes[: _MOST_NOTE_LINES - 1]
+    return [*shown, f"and {len(notes) - len(shown)} more; --json has them all"]

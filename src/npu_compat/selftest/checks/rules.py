@@ -65,14 +65,19 @@ def verdicts(answers: Sequence[Answer]) -> Yields:
     for name, case, outcome in answers:
         if outcome != (said := _by_the_table(name, case)):
             wrong[name, outcome, said].append(case if isinstance(case, str) else f"{case} dimensions")
-    missing = 0
+    missing, needless = [], []
     for (name, outcome, said), cases in wrong.items():
-        missing += outcome != "takes"
-        kind = "needless" if outcome == "takes" else "missing"
-        does, is_said_to = (
-            word if word in ("takes", "refuses", "pads") else f"gives {word}" for word in (outcome, said)
-        )
-        yield f"{kind} rule for {name} in {', '.join(cases)}: the card {does}, and the table says it {is_said_to}"
-    for row in unasked_rows(answers):
-        yield f"no call asks about {row.operators[0]} in {' '.join(map(short, row.dtypes))}"
-    yield Measure(f"rules that the table lacks, in {len(answers)} calls", missing, 0)
+        kind, notes = ("needless", needless) if outcome == "takes" else ("missing", missing)
+        difference = f"the card {_verb(outcome)}, and the table says it {_verb(said)}"
+        notes.append(f"{kind} rule for {name} in {', '.join(cases)}: {difference}")
+    unasked = [
+        f"no call asks about {row.operators[0]} in {' '.join(map(short, row.dtypes))}" for row in unasked_rows(answers)
+    ]
+    if missing or needless or unasked:
+        yield f"rules: {len(missing)} missing, {len(needless)} needless, {len(unasked)} not asked about"
+    yield from (*missing, *needless, *unasked)
+    yield Measure(f"rules that the table lacks, in {len(answers)} calls", len(missing), 0)
+
+
+def _verb(outcome: str) -> str:
+    return outcome if outcome in ("takes", "refuses", "pads") else f"gives {outcome}"
