@@ -6,10 +6,11 @@ import warnings
 from typing import Any
 
 from npu_compat import catalog
-from npu_compat.core import callers, hardware, routes, settings
+from npu_compat.core import callers, hardware, installed, routes, settings
 from npu_compat.core.edits import Edits
 from npu_compat.core.import_watch import is_installed
 from npu_compat.core.table import PatchTable
+from npu_compat.core.versions import refusal_of_torch
 
 _STATUS_VERSION = 1
 _REPORT_VERSION = 1
@@ -34,11 +35,16 @@ def activate() -> None:
             f"The patches are: {', '.join(sorted(_table.names))}."
         )
     has_card = hardware.has_card()
-    if has_card and is_installed("torch_npu"):
+    if not has_card:
+        reason = hardware.NO_CARD
+    elif not is_installed("torch_npu"):
+        reason = hardware.MISSING_TORCH_NPU
+    elif refusal := refusal_of_torch(installed.torch_version()):
+        reason = refusal
+    else:
         callers.configure()
         _table.start(disabled)
         return
-    reason = hardware.MISSING_TORCH_NPU if has_card else hardware.NO_CARD
     _table.stay_off(reason)
     if settings.card_required():
         raise RuntimeError(f"NPU_COMPAT_REQUIRE=1, but {reason}")

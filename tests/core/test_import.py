@@ -108,6 +108,17 @@ def test_cards_with_a_torch_npu_that_does_not_load(tmp_path, required, exit_stat
     assert "does not load (ImportError: libhccl.so" in done.stderr and "set_env.sh" in done.stderr
 
 
+@pytest.mark.parametrize(("required", "exit_status"), [("0", 0), ("1", 1)])
+def test_a_torch_that_is_too_old_gets_one_message(tmp_path, required, exit_status):
+    (tmp_path / "torch").mkdir()
+    for name in ("davinci0", "torch_npu.py", "torch/__init__.py"):
+        (tmp_path / name).touch()
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.4.0+cpu'")
+    source = WITH_DEVICE_FILES + "import torch; assert not npu_compat.status()['active']"
+    done = python(source, env=laptop_environment(NPU_COMPAT_REQUIRE=required), cwd=tmp_path, status=exit_status)
+    assert done.stderr.count("torch 2.4.0+cpu is too old: npu_compat needs torch 2.5.1") == 1
+
+
 WORKS = """
 import torch
 assert torch.cuda.is_available() and not torch.npu.is_initialized()

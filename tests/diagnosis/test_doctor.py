@@ -55,6 +55,7 @@ def refusing(chip, torch_npu, cann):
 
 NO_CARD_SEEN = {"driver": {"count": None, "cards": []}, "torch_npu": {"count": 0, "chip": None, "started": False}}
 FAULTS = [
+    (stack("2.4.0", "2.4.0.post2", "8.0.0"), "torch", "problem", "needs torch 2.5.1 or later"),
     (stack("2.8.0+cpu", "2.7.1.post2", "8.5.0"), "versions", "problem", "torch_npu==2.8.0.post2"),
     (stack("2.7.1", "2.7.1.post2", "8.3.RC1"), "versions", "problem", "CANN 8.5.0, or `pip install torch_npu==2.7.1`"),
     (stack("2.4.0", "2.4.0.post2", "8.0.RC3"), "versions", "problem", "Install CANN 8.0.0"),

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from npu_compat.ascend import releases
 from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.core.hardware import EMULATED_VARIABLE
+from npu_compat.core.versions import refusal_of_torch
 from npu_compat.diagnosis.doctor import hardware_rules, setting_rules
 from npu_compat.diagnosis.doctor.machine import LIBRARIES, NEED_TORCH, Machine
 from npu_compat.diagnosis.doctor.verdict import Verdict, failure_of, remedy_for
@@ -47,6 +48,8 @@ def torch(machine: Machine) -> Iterator[Verdict]:
     failure = failure_of(probe)
     if probe.get("installed") is False:
         yield Verdict("torch", "problem", "not installed", install)
+    elif refusal := refusal_of_torch(machine.version("torch")):
+        yield Verdict("torch", "problem", refusal.rstrip("."), "Install a newer torch, torch_npu and CANN together.")
     elif built_for := _other_accelerator(machine):
         detail = f"{_shown(machine, 'torch')} is a {built_for} build, which torch_npu refuses"
         yield Verdict("torch", "problem", detail + (f"; {failure}" if failure else ""), install)
