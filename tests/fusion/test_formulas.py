@@ -9,7 +9,17 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fusion_support import WIDTH, GatedMLP, RMSNorm, card_calls, entry, fused_calls, rotate_half, same_as_on_cpu
+from fusion_support import (
+    WIDTH,
+    GatedMLP,
+    RMSNorm,
+    card_calls,
+    entry,
+    fused_calls,
+    own_copy,
+    rotate_half,
+    same_as_on_cpu,
+)
 from npu_compat.core import routes
 from npu_compat.fusion import questions
 from support import close
@@ -56,7 +66,6 @@ LOOKALIKES = {
     "detached variance": lambda m, x: x * (mean_square(x).detach() + m.eps).rsqrt() * m.weight,
     "clamp": lambda m, x: (y := x.clamp(-1e4, 1e4)) * (mean_square(y) + m.eps).rsqrt() * m.weight,
     "branch on a value": lambda m, x: x if x.sum() > 1e4 else x * (mean_square(x) + m.eps).rsqrt(),
-    "branch on a shape": lambda m, x: x if x.size(1) > 100 else x * (mean_square(x) + m.eps).rsqrt(),
     "another dimension": lambda m, x: x * (x.pow(2).mean(1, keepdim=True) + m.eps).rsqrt() * m.weight,
     "sum": lambda m, x: x * (x.pow(2).sum(-1, keepdim=True) + m.eps).rsqrt() * m.weight,
     "unbiased": lambda m, x: x * (x.pow(2).sum(-1, keepdim=True) / (WIDTH - 1) + m.eps).rsqrt(),
@@ -83,6 +92,12 @@ def test_a_lookalike_keeps_its_own_code(name):
     assert entry(type(module))["why"]
 
 
+def test_a_branch_on_a_length_is_followed_at_every_call():
+    module = norm_of(lambda m, x: 2 * x if x.size(1) > 4 else x * (mean_square(x) + m.eps).rsqrt())
+    for length in (3, 5, 4, 6):
+        assert same_as_on_cpu(module, torch.randn(2, length, WIDTH)) == (NORM if length <= 4 else {})
+
+
 def test_a_deliberate_rounding_stays():
     module = norm_of(lambda m, x: (x * (mean_square(x) + m.eps).rsqrt()).bfloat16().float() * m.weight).cuda()
     nn.init.ones_(module.weight)
@@ -91,7 +106,7 @@ def test_a_deliberate_rounding_stays():
 
 
 DTYPE_STYLES = {
-    "llama": RMSNorm.forward.__wrapped__,
+    "llama": own_copy(RMSNorm.forward),
     "gemma": lambda m, x: (x.float() * (mean_square(x.float()) + m.eps).rsqrt() * (1 + m.weight.float())).type_as(x),
     "t5": lambda m, x: m.weight * (x * (mean_square(x.float()) + m.eps).rsqrt()).to(m.weight.dtype),
     "torch": NORMS["torch's"],
@@ -189,8 +204,9 @@ def test_gated_mlps(body, copies):
     module = mlp_of(body)
     assert same_as_on_cpu(module) == {"npu_swiglu": 1}
     module.cuda()
-    with card_calls() as calls:
-        module(torch.randn(2, 3, WIDTH, device="cuda"))
+    for _ in range(2):
+        with card_calls() as calls:
+            module(torch.randn(2, 3, WIDTH, device="cuda"))
     assert calls["cat"] == copies
 
 
@@ -208,7 +224,7 @@ def test_gated_mlps(body, copies):
     ],
 )
 def test_the_activation_decides(act, expected):
-    module = mlp_of(GatedMLP.forward.__wrapped__)
+    module = mlp_of(own_copy(GatedMLP.forward))
     del module.act
     module.act = act
     assert same_as_on_cpu(module, 3 * torch.randn(2, 3, WIDTH), tolerance=1e-5) == expected
@@ -279,7 +295,6 @@ NOT_ROTARIES = {
     "uneven": lambda x, cos, sin: x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin,
     "minus": lambda x, cos, sin: x * cos - rotate_half(x) * sin,
     "another tensor": lambda x, cos, sin: x * cos + rotate_half(x + cos) * sin,
-    "long inputs differ": lambda x, cos, sin: x if x.shape[2] > 99 else x * cos + rotate_half(x) * sin,
 }
 
 

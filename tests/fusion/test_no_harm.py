@@ -13,7 +13,18 @@ from torch.nn.utils import parametrize
 from torch.utils import checkpoint
 
 import fusion_support
-from fusion_support import ONE_OF_EACH, WIDTH, Block, GatedMLP, RMSNorm, entry, fused_calls, same_as_on_cpu
+from fusion_support import (
+    ONE_OF_EACH,
+    WIDTH,
+    Block,
+    GatedMLP,
+    RMSNorm,
+    entry,
+    fused_calls,
+    has_stub,
+    own_copy,
+    same_as_on_cpu,
+)
 from npu_compat.core import routes
 from support import close, python
 
@@ -40,14 +51,14 @@ def test_an_ordinary_module_is_not_wrapped():
         def forward(self, x):
             return self.fc2(self.act(self.fc1(x)))
 
-    assert not hasattr(Plain.forward, "__wrapped__")
-    assert hasattr(RMSNorm.forward, "__wrapped__")
+    assert not has_stub(Plain.forward)
+    assert has_stub(RMSNorm.forward)
 
 
 def test_a_model_on_the_cpu_is_untouched(x):
     block = Block()
     routes.FUSIONS.clear()
-    assert torch.equal(block.norm(x), RMSNorm.forward.__wrapped__(block.norm, x))
+    assert torch.equal(block.norm(x), own_copy(RMSNorm.forward)(block.norm, x))
     block(x)
     assert not routes.FUSIONS
 
@@ -62,7 +73,7 @@ def test_signature_source_and_keywords(twins, x):
 
 def test_a_wrong_shape_gets_the_originals_error_and_later_calls_are_fused(x):
     class Norm(RMSNorm):
-        forward = RMSNorm.forward.__wrapped__
+        forward = own_copy(RMSNorm.forward)
 
     norm = Norm().cuda()
     with pytest.raises(RuntimeError, match="size of tensor"):
@@ -178,7 +189,7 @@ def test_a_side_effect_happens_once_for_each_call(effect, x):
 
 def test_the_first_call_draws_no_random_number_and_keeps_no_tensor(x):
     class MLP(GatedMLP):
-        forward = GatedMLP.forward.__wrapped__
+        forward = own_copy(GatedMLP.forward)
 
     mlp, x = MLP().cuda(), x.cuda()
     before = torch.get_rng_state(), torch.cuda.get_rng_state()
@@ -274,10 +285,10 @@ def test_function_transforms(twins, x):
 @pytest.mark.parametrize("kind", ["reentrant", "plain", "selective"])
 def test_the_first_call_may_be_inside_a_checkpoint(kind, x):
     class Norm(RMSNorm):
-        forward = RMSNorm.forward.__wrapped__
+        forward = own_copy(RMSNorm.forward)
 
     class MLP(GatedMLP):
-        forward = GatedMLP.forward.__wrapped__
+        forward = own_copy(GatedMLP.forward)
 
     theirs = nn.Sequential(Norm(), MLP())
     ours = copy.deepcopy(theirs).cuda()
@@ -314,7 +325,7 @@ def test_each_kind_can_be_disabled_and_all_can_be_undone():
         assert fused_calls(block, x) == {"npu_rms_norm": 1, "npu_swiglu": 1}
         held = block.norm.forward
         npu_compat.deactivate()
-        assert not hasattr(RMSNorm.forward, "__wrapped__") and "__init_subclass__" not in vars(torch.nn.Module)
+        assert not has_stub(RMSNorm.forward) and "__init_subclass__" not in vars(torch.nn.Module)
         assert not (fused_calls(block, x) or fused_calls(held, x) or fused_calls(torch.nn.RMSNorm(WIDTH).npu(), x))
         """
     )

@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import copy
+import types
 
 import torch
 from torch import nn
 
 from npu_compat.core import routes
 from npu_compat.emulator import counters
+from npu_compat.fusion import stubs
 from support import close, on_card
 
 WIDTH = 32
@@ -33,6 +35,17 @@ def fused_calls(function, *args, **kwargs):
 
 def entry(definition):
     return routes.snapshot()["fusions"][f"{definition.__module__}.{definition.__qualname__}"]
+
+
+def own_copy(function):
+    """The function with code of its own and no stub, so that nothing is known about it yet."""
+    return types.FunctionType(
+        stubs.original_code(function).replace(), function.__globals__, closure=function.__closure__
+    )
+
+
+def has_stub(function):
+    return stubs.original_code(function) is not function.__code__
 
 
 class RMSNorm(nn.Module):

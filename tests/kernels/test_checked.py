@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import npu_compat
-from fusion_support import RMSNorm, card_calls, entry, same_as_on_cpu
+from fusion_support import RMSNorm, card_calls, entry, own_copy, same_as_on_cpu
 from npu_compat.kernels.checked import Fusion
 from support import close
 
@@ -62,11 +62,36 @@ def test_zeros_prove_nothing():
         close(fusion(torch.ones(4, device="cuda")), torch.ones(4).sin())
 
 
-def test_a_shape_that_raises_later_takes_the_original():
+def test_an_error_after_the_check_propagates():
     fusion = Fusion("test", "norm", lambda x: x.sin() if len(x) > 1 else fails(), torch.sin)
     fusion(torch.ones(4, device="cuda"))
-    with pytest.warns(npu_compat.FallbackWarning, match="raised RuntimeError"):
-        close(fusion(torch.ones(1, device="cuda")), torch.ones(1).sin())
+    with pytest.raises(RuntimeError, match="aclnnRmsNorm failed"):
+        fusion(torch.ones(1, device="cuda"))
+
+
+def test_each_result_of_a_tuple_is_checked():
+    fusion = Fusion("test", "norm", lambda x: (x.sin(), x.sin()), lambda x: (x.sin(), x.cos()))
+    with pytest.warns(npu_compat.FallbackWarning, match="off by"):
+        close(fusion(torch.ones(4, device="cuda"))[1], torch.ones(4).cos())
+
+
+def test_a_declined_shape_is_tried_only_once():
+    tried = []
+    fusion = Fusion("test", "norm", lambda x: tried.append(len(x)) or (x.sin() if len(x) > 1 else None), torch.sin)
+    for length in (1, 1, 1, 4):
+        fusion(torch.ones(length, device="cuda"))
+    assert tried == [1, 4, 4]
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_hf32_widens_the_tolerance_of_float32(allowed, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    fusion = Fusion("test", "experts", lambda x: x.half().float().sin(), torch.sin)  # HF32 has float16's mantissa.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        fusion(torch.linspace(1, 9, 500, device="cuda"))
+    assert fusion.is_off != allowed
 
 
 def test_bad_arguments_and_a_full_card_do_not_switch_it_off():
@@ -89,7 +114,7 @@ def test_bad_arguments_and_a_full_card_do_not_switch_it_off():
 @pytest.mark.parametrize("operator", ["npu_rms_norm", "npu_rms_norm_backward"])
 def test_a_model_survives_a_wrong_operator(operator, monkeypatch):
     class Norm(RMSNorm):
-        forward = RMSNorm.forward.__wrapped__
+        forward = own_copy(RMSNorm.forward)
 
     real = getattr(torch.ops.npu, operator)
 

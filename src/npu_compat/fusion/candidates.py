@@ -1,33 +1,111 @@
-"""Picks the functions that are worth tracing, from the names in their bytecode. A name alone never fuses anything."""
+"""Picks the functions that get a stub, from the names in their bytecode. A name alone never fuses anything."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
 import functools
-import inspect
 import re
-from collections.abc import Callable
-from types import FunctionType
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as module_globals
 
-from npu_compat.fusion import definition
-from npu_compat.fusion.classes import NOT_MODELS
-from npu_compat.fusion.definition import GATED_MLP, NORM, ROTARY, Wrappers
+from npu_compat.core.edits import Edits
+from npu_compat.fusion import classes
+from npu_compat.fusion.kinds import GATED_MLP, NORM, ROTARY
+from npu_compat.fusion.stubs import Stubs, inner_codes, original_code
 
 _REDUCTIONS, _ROOTS = frozenset({"mean", "sum"}), frozenset({"rsqrt", "sqrt"})
 _NORM = re.compile(r"rms|norm(?!al)", re.IGNORECASE)
-_ACTIVATION = re.compile(r"(^|_)act(_|$)|act_?fn|activation|nonlin|silu|swish|gelu|glu|sigmoid", re.IGNORECASE)
-_ROTARY = re.compile(r"rotary|(^|_)rope(_|$|\d)|apply_?rot", re.IGNORECASE)
+ACTIVATION = re.compile(r"(^|_)act(_|\d|$)|act_?fn|activation|nonlin|silu|swish|gelu|glu", re.IGNORECASE)
 _GATED_CLASS = re.compile(r"mlp|feed_?forward|ffn|glu|gated|expert", re.IGNORECASE)
+_ROTARY = re.compile(r"rotary|(^|_)rope(_|$|\d)|apply_?rot", re.IGNORECASE)
+_APPLIES_ROTARY = re.compile(r"apply\w*(rot|rope)|rope_apply", re.IGNORECASE)
 # Our stand-ins call the fused operators themselves.
-_STAND_INS = ("flash_attn", "xformers")
-# A longer forward is a block or a whole model, which the tracer would refuse.
+_NOT_FUSED = (*classes.NOT_MODELS, "flash_attn", "xformers", "transformer_engine", "apex", "fla")
+# A longer forward is a block or a whole model.
 _MOST_NAMES = 24
+_MOST_DECORATORS = 8
 
 
+def watch(edits: Edits, kind: str) -> None:
+    find = functools.partial(_FINDERS[kind], Stubs(edits, kind))
+    classes.watch(edits, _again_at_first_instance(edits, find) if kind == ROTARY else find)
+
+
+def _again_at_first_instance(edits: Edits, find: Callable[[type[nn.Module]], None]) -> Callable[..., None]:
+    """Visits a class again when an instance is built, for the rotary functions that are defined below the class.
+
+    That is before any forward pass. A function that got its stub during one would differ in the recomputation.
+    """
+    waiting: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+    def visit(cls: type[nn.Module]) -> None:
+        waiting[id(cls)] = cls
+        find(cls)
+
+    def on_registration(module: nn.Module, name: str, value: object) -> None:
+        for cls in (*type(module).__mro__, *type(value).__mro__):  # A child may have no parameters of its own.
+            if waiting.pop(id(cls), None) is not None:
+                classes.visit_safely(find, cls)
+
+    for part in ("parameter", "buffer", "module"):
+        edits.on_undo(getattr(module_globals, f"register_module_{part}_registration_hook")(on_registration).remove)
+    return visit
+
+
+def _undecorated(value: Any) -> FunctionType | None:
+    """The user's function inside any decorators. Reading ``vars`` runs none of the user's code."""
+    if type(value) in (staticmethod, classmethod):
+        value = value.__func__
+    for _ in range(_MOST_DECORATORS):
+        if type(value) is not FunctionType:
+            return None
+        if "__wrapped__" not in vars(value):
+            return None if str(value.__globals__.get("__name__")).partition(".")[0] in _NOT_FUSED else value
+        value = vars(value)["__wrapped__"]
+    return None
+
+
+def _functions_in(values: Iterable[Any]) -> Iterator[FunctionType]:
+    return filter(None, map(_undecorated, list(values)))
+
+
+def _forward_and_helpers(cls: type[nn.Module]) -> list[FunctionType]:
+    """The class's own forward, then the methods and global functions that it names."""
+    forward = _undecorated(vars(cls).get("forward"))
+    if forward is None:
+        return []
+    names = original_code(forward).co_names
+    if len(names) > _MOST_NAMES:
+        return []
+    spaces = [forward.__globals__, *(vars(base) for base in cls.__mro__ if base not in (nn.Module, object))]
+    return [forward, *_functions_in(space[name] for space in spaces for name in names if name in space)]
+
+
+def _name_of(definition: type | FunctionType) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"
+
+
+def _find_norm(stubs: Stubs, cls: type[nn.Module]) -> None:
+    functions = _forward_and_helpers(cls)
+    if not functions:
+        return
+    codes = [original_code(function) for function in functions]
+    names = {name for code in codes for name in code.co_names}
+    has_half_power = any(0.5 in code.co_consts or -0.5 in code.co_consts for code in codes)
+    is_spelt_out = names & _REDUCTIONS and (names & _ROOTS or has_half_power)
+    # The formula of a class that is named for a norm may be in a function that only its instances hold.
+    is_named_so = _NORM.search(cls.__name__) and names.isdisjoint(("layer_norm", "super"))
+    if is_spelt_out or is_named_so:
+        stubs.add(functions[0], _name_of(cls))
+
+
+@functools.cache
 def _multiply_instruction() -> bytes:
     """The bytecode of ``a * b``, which differs between versions of Python."""
     code = (lambda a, b: a * b).__code__
@@ -35,72 +113,57 @@ def _multiply_instruction() -> bytes:
     return code.co_code[offset : offset + 2]
 
 
-_MULTIPLY = _multiply_instruction()
-
-
-def _forward_and_helpers(cls: type[nn.Module]) -> list[FunctionType]:
-    """The class's own forward, then the methods and global functions that it names."""
-    forward = definition.original_of(vars(cls).get("forward"))
-    if not isinstance(forward, FunctionType) or len(names := forward.__code__.co_names) > _MOST_NAMES:
-        return []
-    spaces = [forward.__globals__, *(vars(base) for base in cls.__mro__ if base not in (nn.Module, object))]
-    named = (space[name] for space in spaces for name in names if name in space)
-    functions = (each.__func__ if type(each) is staticmethod else each for each in named)
-    return [forward, *(each for each in functions if type(each) is FunctionType)]
-
-
-def _find_norm(wrappers: Wrappers, cls: type[nn.Module]) -> None:
+def _find_gated_mlp(stubs: Stubs, cls: type[nn.Module]) -> None:
     functions = _forward_and_helpers(cls)
-    names = {name for function in functions for name in function.__code__.co_names}
-    has_root = names & _ROOTS or any(0.5 in (c := f.__code__.co_consts) or -0.5 in c for f in functions)
-    is_spelt_out = names & _REDUCTIONS and has_root
-    # The formula of a class that is named for a norm may be in a function that only its instances hold.
-    if is_spelt_out or (functions and _NORM.search(cls.__name__) and names.isdisjoint(("layer_norm", "super"))):
-        wrappers.wrap_forward(cls)
+    codes = [original_code(function) for function in functions]
+    names = {name for code in codes for name in code.co_names}
+    has_product = "mul" in names or any(_multiply_instruction() in code.co_code for code in codes)
+    has_activation = "sigmoid" in names or any(map(ACTIVATION.search, names))
+    if has_product and (has_activation or _GATED_CLASS.search(cls.__name__)):
+        stubs.add(functions[0], _name_of(cls))
 
 
-def _find_gated_mlp(wrappers: Wrappers, cls: type[nn.Module]) -> None:
-    codes = [function.__code__ for function in _forward_and_helpers(cls)]
-    if any(_MULTIPLY in code.co_code or "mul" in code.co_names for code in codes):
-        has_activation = any(_ACTIVATION.search(name) for code in codes for name in code.co_names)
-        if has_activation or _GATED_CLASS.search(cls.__name__):
-            wrappers.wrap_forward(cls)
-
-
-def _is_rotary_candidate(function: Any) -> bool:
-    """It takes a cosine and a sine, or is named for rotary embedding and does not make the tables."""
-    if type(function) is not FunctionType or (code := function.__code__).co_argcount < 2:
+def _is_rotary(code: CodeType) -> bool:
+    """Whether it takes a cosine and a sine, or is named for rotary embedding and does not make the tables."""
+    parameters = code.co_varnames[: code.co_argcount]
+    if len(parameters) < 2 or parameters[0] == "config":
         return False
-    parameters = " ".join(code.co_varnames[: code.co_argcount])
-    has_tables = "cos" in parameters and "sin" in parameters
-    if not (has_tables or (_ROTARY.search(code.co_name) and "arange" not in code.co_names)):
-        return False
-    package = str(function.__module__).partition(".")[0]
-    return package not in NOT_MODELS and package not in _STAND_INS and not parameters.startswith(("self ", "config "))
+    if parameters[0] in ("self", "cls"):
+        return bool(_APPLIES_ROTARY.search(code.co_name))
+    joined = " ".join(parameters)
+    return ("cos" in joined and "sin" in joined) or (_names_rotary(code.co_name) and "arange" not in code.co_names)
 
 
-def _find_rotary(wrappers: Wrappers, cls: type[nn.Module]) -> None:
-    """Wraps the rotary functions that the file of a class with a forward defines or imports."""
-    if type(forward := vars(cls).get("forward")) is not FunctionType:
+@functools.lru_cache(maxsize=4096)
+def _names_rotary(name: str) -> bool:
+    return bool(_ROTARY.search(name))
+
+
+def _find_rotary(stubs: Stubs, cls: type[nn.Module]) -> None:
+    """Looks through the file of a class with a forward."""
+    outermost = vars(cls).get("forward")
+    forward = _undecorated(outermost)
+    if forward is None:
         return
-    if (space := getattr(inspect.unwrap(forward), "__globals__", None)) is not None:
-        _find_rotary_in(wrappers, space)
-        wrappers.postpone(id(space), functools.partial(_find_rotary_in, wrappers, space))  # For those further down.
+    space = forward.__globals__
+    functions = [*_functions_in(space.values()), *_functions_in(vars(cls).values())]
+    for value in list(space.values()):  # diffusers keeps attention in plain classes, which it calls processors.
+        if type(value) is type and vars(value).get("__module__") == cls.__module__ and nn.Module not in value.__mro__:
+            functions += _functions_in(vars(value).values())
     # Hugging Face's `kernels` turns a rotary function into a module, whose forward holds it in a closure.
-    for cell in () if hasattr(forward, "__wrapped__") else forward.__closure__ or ():
+    for cell in forward.__closure__ or ():
         with contextlib.suppress(ValueError):  # The cell is still empty.
-            if _is_rotary_candidate(cell.cell_contents):
-                wrappers.wrap_cell(cell)
+            functions += _functions_in([cell.cell_contents])
+    # FLUX's layers import a function `attention`, which calls the rotary function of its own file.
+    for function in list(functions):
+        names = filter(_names_rotary, original_code(function).co_names)
+        functions += _functions_in(map(function.__globals__.get, names))
+    for function in functions:
+        if _is_rotary(original_code(function)):
+            stubs.add(function, _name_of(function))
+        else:
+            for nested in filter(_is_rotary, inner_codes(original_code(function))):
+                stubs.add_nested(function, nested)
 
 
-def _find_rotary_in(wrappers: Wrappers, space: dict[str, Any]) -> None:
-    for name, value in list(space.items()):
-        if type(value) is FunctionType and _is_rotary_candidate(value):
-            wrappers.wrap_global(space, name)
-
-
-FINDERS: dict[str, Callable[[Wrappers, type[nn.Module]], None]] = {
-    NORM: _find_norm,
-    GATED_MLP: _find_gated_mlp,
-    ROTARY: _find_rotary,
-}
+_FINDERS = {NORM: _find_norm, GATED_MLP: _find_gated_mlp, ROTARY: _find_rotary}

@@ -1,77 +1,78 @@
-"""Writes a traced graph as Python. For Llama's norm, in short:
+"""Writes a traced graph as Python. The variant for Llama's norm is, in short:
 
-def variant(a0, a1):
-    if not (type(a1) is Tensor and a1.dtype is bfloat16 and a1.dim() == 3): return MISS
-    r0 = getattr(a0, "variance_epsilon")
-    if not (r0 == 1e-6): return MISS
-    r1 = getattr(a0, "weight")
+def variant(function, a0, a1):
+    if not (type(a1) is Tensor and a1.dtype is bfloat16 and a1.dim() == 3): return False
+    r1 = getattr(a0, "variance_epsilon", ABSENT)
+    if not (r1 == 1e-6): return False
+    r2 = getattr(a0, "weight", ABSENT)
     ...
-    return fusion(a1, r1)
+    v3 = normalize(a1, r2, eps=1e-6, dtype=bfloat16)
+    if v3 is None: return None
+    return (v3,)
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from npu_compat.fusion.definition import MISS
 from npu_compat.fusion.graph import Graph, Node, nodes_in
 
-
-def needed(graph: Graph, results: Iterable[Node], given: Collection[Node] = ()) -> list[Node]:
-    """The nodes that must be computed for `results`, in the order of the trace."""
-    live = set(results)
-    for node in reversed(graph.nodes):
-        if node in live and node not in given:
-            live.update(node.operands)
-    return [node for node in graph.nodes if node in live and node not in given]
+_serial_numbers = itertools.count(1)
 
 
-def function_of(graph: Graph, operands: Sequence[Node], steps: Sequence[Node]) -> Callable[..., Any]:
-    """The steps as a function of the operands. It returns the last."""
+def function_of(graph: Graph, operands: Sequence[Node], steps: Sequence[Node], result: Any) -> Callable[..., Any]:
+    """The steps as a function of the operands, with no guards. It returns None if a fused operator declines."""
     # An operand may be given twice, as in silu(x) * x.
     names = [each.variable if each not in operands[:at] else f"again{at}" for at, each in enumerate(operands)]
-    return _define(graph, "original", names, _body(graph, steps, steps[-1], conditions={}))
+    return _define(graph, "formula", names, [*_body(graph, steps, result, {}), f"return {_text(graph, result)}"])
 
 
-def variant_of(graph: Graph, steps: Sequence[Node]) -> Callable[..., Any]:
-    body = _body(graph, steps, graph.result, graph.conditions)
-    return _define(graph, "variant", graph.parameters, [*graph.guards, *body])
+def variant_of(graph: Graph, steps: Sequence[Node], last_line: str) -> Callable[..., Any]:
+    body = [*_body(graph, steps, graph.result, graph.conditions), last_line, f"return ({_text(graph, graph.result)},)"]
+    return _define(graph, "variant", ["function", *graph.parameters], [*graph.guards, *body])
 
 
-def guarded(graph: Graph, action: Callable[[], Any]) -> Callable[..., Any]:
-    """A variant that tests the guards, and then returns what `action` gives instead of running the graph."""
-    return _define(graph, "guarded", graph.parameters, [*graph.guards, f"return {graph.name_of(action)}()"])
+def guarded(graph: Graph, result: str) -> Callable[..., Any]:
+    """A variant that tests the guards, and then returns the expression `result` instead of running the graph."""
+    return _define(graph, "guarded", ["function", *graph.parameters], [*graph.guards, f"return {result}"])
 
 
 def _define(graph: Graph, name: str, parameters: Sequence[str], lines: Sequence[str]) -> Callable[..., Any]:
-    source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])
-    space = {**graph.objects, "MISS": MISS, "__name__": __name__}
-    exec(compile(source, "<npu_compat fusion>", "exec"), space)
-    return space[name]
+    source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
+    filename = f"<npu_compat fusion {next(_serial_numbers)}>"
+    space = {**graph.objects, "__name__": __name__}
+    exec(compile(source, filename, "exec"), space)
+    function = space.pop(name)
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # For tracebacks.
+    weakref.finalize(function, linecache.cache.pop, filename, None)
+    return function
 
 
 def _body(graph: Graph, steps: Sequence[Node], result: Any, conditions: dict[Node, dict[str, None]]) -> list[str]:
     last_use = {operand: step for step in steps for operand in step.operands}
-    freed = set(steps) - set(nodes_in(result))
+    temporaries = set(steps) - set(nodes_in(result))
     lines = []
     for step in steps:
         lines.append(f"{step.variable} = {_call(graph, step)}")
-        lines += [f"if not ({condition}): return MISS" for condition in conditions.get(step, ())]
+        if step.op == "fused":
+            lines.append(f"if {step.variable} is None: return None")
+        lines += [f"if not ({condition}): return False" for condition in conditions.get(step, ())]
         # A temporary is freed at once, as it is in a nested expression.
-        lines += [
-            f"del {each.variable}" for each in dict.fromkeys(step.operands) if each in freed and last_use[each] is step
-        ]
-    return [*lines, f"return {_text(graph, result)}"]
+        for operand in dict.fromkeys(step.operands):
+            if operand in temporaries and last_use[operand] is step:
+                lines.append(f"del {operand.variable}")
+    return lines
 
 
 def _call(graph: Graph, node: Node) -> str:
     args = [_text(graph, each) for each in node.args]
-    if node.function:
-        callee = graph.name_of(node.function)
-    else:
-        callee = args.pop(0) + ("" if node.method == "__call__" else f".{node.method}")
-    return f"{callee}({', '.join([*args, *(f'{key}={_text(graph, each)}' for key, each in node.kwargs.items())])})"
+    callee = graph.name_of(node.function) if node.function else f"{args.pop(0)}.{node.method}"
+    keywords = [f"{key}={_text(graph, each)}" for key, each in node.kwargs.items()]
+    return f"{callee}({', '.join([*args, *keywords])})"
 
 
 def _text(graph: Graph, value: Any) -> str:
@@ -81,7 +82,7 @@ def _text(graph: Graph, value: Any) -> str:
         items = "".join(f"{_text(graph, each)}, " for each in value)
         return f"({items})" if type(value) is tuple else f"[{items}]"
     if type(value) is dict:
-        return "{" + ", ".join(f"{key!r}: {_text(graph, each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{_text(graph, key)}: {_text(graph, each)}" for key, each in value.items()) + "}"
     if type(value) is slice:
         return f"slice{_text(graph, (value.start, value.stop, value.step))}"
     return graph.name_of(value)

@@ -9,14 +9,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 
 from npu_compat.ascend import chips
 from npu_compat.attention import opaque
-from npu_compat.fusion import proxies, recognise
+from npu_compat.fusion import allowed, codegen, formulas
 from npu_compat.fusion.graph import Graph, Node
-from npu_compat.fusion.tracer import SYNONYMS, only_changes_dtype
 from npu_compat.kernels.checked import Fusion
 
 _ARITHMETIC = {getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "pow", "neg", "getitem")}
@@ -24,19 +24,25 @@ _ARITHMETIC = {getattr(operator, name): name for name in ("add", "sub", "mul", "
 
 def fuse(module: fx.GraphModule) -> None:
     graph, sources = _translated(module.graph)
-    fusions = recognise.fusions_in(graph, lambda kind: f"{kind} in compiled code")
+    # An operator that we do not know, such as the graph's output, counts as a result.
+    matches = formulas.matches_in(graph, (node for node in graph.nodes if node.op == "unknown"))
     replaced: dict[fx.Node, fx.Node] = {}
-    for root, (fusion, operands, steps) in reversed(fusions.items()):
-        # An operator that we do not know may write to an operand through any view of it.
+    for root, match in reversed(matches.items()):
+        operands = (*match.operands, *match.tables)
+        steps = graph.needed([root], given=operands)
+        is_closed = {operand for step in steps for operand in step.operands} <= {*steps, *operands}
+        # Such an operator may also write to an operand, through any view of it.
         between = graph.nodes[graph.nodes.index(steps[0]) : graph.nodes.index(root)]
-        given = [replaced.get(sources[each], sources[each]) for each in operands]
-        if all(node.op != "unknown" for node in between) and all(map(_is_on_card, [sources[root], *given])):
-            with module.graph.inserting_before(sources[root]):
-                replaced[sources[root]] = fused = module.graph.call_function(
-                    _call_of(fusion, _example(sources[root])), tuple(given)
-                )
-            fused.meta.update(sources[root].meta)
-            sources[root].replace_all_uses_with(fused)
+        if not is_closed or any(node.op == "unknown" for node in between):
+            continue
+        original = codegen.function_of(graph, operands, steps, root)
+        fusion = Fusion(f"{match.kind} in compiled code", match.kind, match.compute, original)
+        given = tuple(replaced.get(sources[each], sources[each]) for each in operands)
+        with module.graph.inserting_before(sources[root]):
+            fused = module.graph.call_function(_call_of(fusion, _example(sources[root])), given)
+        fused.meta.update(sources[root].meta)
+        sources[root].replace_all_uses_with(fused)
+        replaced[sources[root]] = fused
     module.recompile()  # AOTAutograd drops the operators that nothing uses any more.
 
 
@@ -44,20 +50,15 @@ def _example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _is_on_card(node: fx.Node) -> bool:
-    return type(example := _example(node)) is FakeTensor and chips.is_on_fusing_card(example)
-
-
 def _name(node: fx.Node) -> str:
+    if node.op in ("placeholder", "get_attr"):
+        return "input"
     name = (
-        node.target if node.op == "call_method" else _ARITHMETIC.get(node.target) or proxies.operator_name(node.target)
+        node.target if node.op == "call_method" else _ARITHMETIC.get(node.target) or allowed.operator_name(node.target)
     )
-    is_known = name in proxies.PURE or name in proxies.EFFECTS or name in _ARITHMETIC.values()
-    return (
-        SYNONYMS.get(str(name), str(name))
-        if is_known and not proxies.writes(name, node.args, node.kwargs)
-        else "unknown"
-    )
+    if name not in (*allowed.OPERATORS, *_ARITHMETIC.values()) or allowed.writes(name, node.args, node.kwargs):
+        return "unknown"
+    return allowed.SYNONYMS.get(str(name), str(name))
 
 
 def _translated(theirs: fx.Graph) -> tuple[Graph, dict[Node, fx.Node]]:
@@ -65,16 +66,19 @@ def _translated(theirs: fx.Graph) -> tuple[Graph, dict[Node, fx.Node]]:
     graph, ours, sources = Graph(0), dict[fx.Node, Node](), dict[Node, fx.Node]()
     for source in theirs.nodes:
         args, kwargs = _with_nodes(source.args, ours), _with_nodes(source.kwargs, ours)
-        op = "input" if source.op in ("placeholder", "get_attr") else _name(source)
-        node = Node(f"v{len(ours)}", op, args, kwargs, is_effect=op == "unknown" or op in proxies.EFFECTS)
+        op = _name(source)
+        node = Node(graph.new_variable("v"), op, args, kwargs)
         node.function, node.method = (None, source.target) if source.op == "call_method" else (source.target, "")
         example = _example(source)
         if isinstance(example, Tensor):
-            node.dtype = example.dtype
+            node.dtype, node.is_on_card = (
+                example.dtype,
+                type(example) is FakeTensor and chips.is_on_fusing_card(example),
+            )
             if not example.dim() or type(example.shape[-1]) is int:
                 # Sizes that vary are compared by name, since comparing them as numbers would add guards.
                 node.shape = tuple(size if type(size) is int else str(size) for size in example.shape)  # type: ignore[misc]
-            if op in proxies.CASTS and only_changes_dtype(node):
+            if op in allowed.CASTS and _only_changes_dtype(source):
                 if node.dtype == node.args[0].dtype:
                     ours[source] = node.args[0]
                     continue
@@ -83,6 +87,12 @@ def _translated(theirs: fx.Graph) -> tuple[Graph, dict[Node, fx.Node]]:
         if op != "input":
             graph.nodes.append(node)
     return graph, sources
+
+
+def _only_changes_dtype(cast: fx.Node) -> bool:
+    source, *options = (*cast.args, *cast.kwargs.values())
+    is_plain = cast.target == "type_as" or all(isinstance(each, torch.dtype) for each in options)
+    return is_plain and _example(source).device == _example(cast).device  # type: ignore[arg-type]
 
 
 def _with_nodes(value: Any, ours: dict[fx.Node, Node]) -> Any:

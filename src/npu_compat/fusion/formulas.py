@@ -6,20 +6,55 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from npu_compat.fusion.definition import GATED_MLP, NORM, ROTARY
-from npu_compat.fusion.graph import Node
+from npu_compat.fusion.graph import Graph, Node
+from npu_compat.fusion.kinds import ENABLED, GATED_MLP, NORM, ROTARY
 from npu_compat.kernels import DTYPES, activation, norm, rotary
+
+_WIDE_DTYPES = (torch.float32, torch.float64)
+_TABLE_DTYPES = (*DTYPES, torch.float64)
 
 
 class Match(NamedTuple):
+    """A formula is ``kernel(*operands, *tables, **options)``. The tables first pass through `make_tables`."""
+
+    kind: str
     kernel: Callable[..., torch.Tensor | None]
     operands: tuple[Node, ...]
-    """What the kernel is called with. The match holds only while those with a known shape keep their width."""
+    options: dict[str, Any]
+    of_fixed_width: tuple[Node, ...] = ()
+    """The match holds only while these keep their last size."""
+    tables: tuple[Node, ...] = ()
+    make_tables: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None
+
+    def compute(self, *values: torch.Tensor) -> torch.Tensor | None:
+        operands, tables = values[: len(self.operands)], values[len(self.operands) :]
+        return self.kernel(*operands, *(self.make_tables(*tables) if self.make_tables else tables), **self.options)
+
+
+def matches_in(
+    graph: Graph, results: Iterable[Node], may_narrow: Callable[[Graph, Node], bool] | None = None
+) -> dict[Node, Match]:
+    """Each formula by its last node. The search runs backwards, so that it takes the largest."""
+    live, matches = set(results), {}
+    for node in reversed(graph.nodes):
+        if node not in live:
+            continue
+        match = None
+        if node.dtype in DTYPES:
+            match = next(filter(None, (_MATCHERS[kind](node) for kind in ENABLED)), None)
+        elif node.dtype is torch.float64 and ROTARY in ENABLED and may_narrow and may_narrow(graph, node):
+            match = _match_rotary(node)
+        if match and all(each.is_on_card for each in (*match.operands, *match.tables)):
+            matches[node] = match
+            live.update(match.operands, match.tables)
+        else:
+            live.update(node.operands)
+    return matches
 
 
 def _is(value: Any, op: str, arguments: int | None = None) -> bool:
@@ -40,7 +75,7 @@ def _both_ways(value: Any, op: str) -> Iterator[tuple[Any, Any]]:
 
 def _uncast(value: Any, *roundings: torch.dtype | None) -> Any:
     """Looks through the casts that lose nothing, and those that round to one of the given dtypes."""
-    while _is(value, "cast") and value.args[0].dtype in DTYPES and value.dtype in (torch.float32, *roundings):
+    while _is(value, "cast") and value.args[0].dtype in DTYPES and value.dtype in (*_WIDE_DTYPES, *roundings):
         value = value.args[0]
     return value
 
@@ -105,9 +140,9 @@ def _mean_square_of(value: Any) -> Node | None:
     return x if is_mean and x.dtype in DTYPES else None
 
 
-def match_norm(root: Node) -> Match | None:
+def _match_norm(root: Node) -> Match | None:
     """x * (mean(x ** 2) + eps) ** -0.5, times at most one vector. That vector may be computed, as 1 + weight is."""
-    if root.dtype not in DTYPES or root.op not in ("mul", "div", "cast"):
+    if root.op not in ("mul", "div", "cast"):
         return None
     for variance in (node for node, exponent in _factors(root, None, *DTYPES)[1].items() if exponent == -0.5):
         for mean, eps in _both_ways(variance, "add"):
@@ -120,7 +155,8 @@ def match_norm(root: Node) -> Match | None:
             assert x.shape is not None
             is_vector = (node.shape == x.shape[-1:] and node.dtype in DTYPES for node in exponents)
             if list(exponents.values()) in ([], [1]) and all(is_vector):
-                return Match(functools.partial(norm.fused_rms_norm, eps=float(eps), dtype=root.dtype), (x, *exponents))
+                operands = (x, *exponents)
+                return Match(NORM, norm.normalize, operands, {"eps": float(eps), "dtype": root.dtype}, operands)
     return None
 
 
@@ -137,13 +173,12 @@ def _half(node: Any) -> _Half | None:
         return None
     source, index = node.args
     if source.op in ("chunk", "split") and index in (0, 1):
-        whole, parts = source.args[0], source.args[1] if source.args[1:] else source.kwargs.get("chunks")
-        width = whole.shape[-1] if whole.shape else None
-        if source.op == "chunk":
-            is_even = parts == 2 and (width is None or width % 2 == 0)
-        else:
-            is_even = width is not None and parts in (width / 2, [width / 2] * 2, (width / 2,) * 2)
-        return _Half(whole, index, False) if is_even and _is_last(source.argument(2, "dim"), whole) else None
+        whole, parts = source.args[0], source.argument(1, "chunks")
+        if not whole.shape or whole.shape[-1] % 2 or not _is_last(source.argument(2, "dim"), whole):
+            return None
+        half = whole.shape[-1] // 2
+        is_even = parts == 2 if source.op == "chunk" else parts in (half, [half, half], (half, half))
+        return _Half(whole, index, False) if is_even else None
     if source.op == "unbind":
         return _member(source.args[0], source.argument(1, "dim"), index)
     index = index if isinstance(index, tuple) else (index,)
@@ -167,7 +202,9 @@ def _member(pairs: Node, dim: Any, index: Any) -> _Half | None:
     if pairs.op not in ("view", "reshape", "unflatten") or pairs.shape is None or type(index) is not int:
         return None
     whole, interleaved = pairs.args[0], _is_last(dim, pairs)
-    if not whole.shape or not (interleaved or dim == -2):
+    if not whole.shape or whole.shape[-1] == 2 or not (interleaved or dim == -2):
+        return None
+    if pairs.op == "unflatten" and len(pairs.operands) > 1:  # Its sizes may differ in the next call.
         return None
     split = (whole.shape[-1] / 2, 2) if interleaved else (2, whole.shape[-1] / 2)
     return _Half(whole, index % 2, interleaved) if pairs.shape == (*whole.shape[:-1], *split) else None
@@ -190,6 +227,8 @@ def _joined(node: Any) -> tuple[Any, Any, bool] | None:
         return None
     if interleaved and not (joint.shape and node.shape == (*joint.shape[:-2], 2 * joint.shape[-2])):
         return None
+    if node.shape[-1] == 2:  # The shapes would not tell which dimensions were joined.
+        return None
     dim = joint.argument(1, "dim", joint.kwargs.get("axis"))
     return (parts[0], parts[1], interleaved) if _is_last(dim, joint) else None
 
@@ -197,48 +236,88 @@ def _joined(node: Any) -> tuple[Any, Any, bool] | None:
 def _products(value: Any) -> Iterator[tuple[Node, Node]]:
     """Each reading of a product as channels times a table."""
     for channels, table in _both_ways(value, "mul"):
-        if isinstance(channels, Node) and isinstance(table, Node) and table.dtype in DTYPES:
+        if isinstance(channels, Node) and isinstance(table, Node) and table.dtype in _TABLE_DTYPES and table.shape:
             yield _uncast(channels), table
 
 
-def _contiguous(kernel: Callable[..., Any], *operands: torch.Tensor, **options: Any) -> torch.Tensor | None:
-    """For code whose result has the layout of a ``cat``, since it may go on to call ``view``."""
-    return None if (result := kernel(*operands, **options)) is None else result.contiguous()
+def _match_rotary(root: Node) -> Match | None:
+    return _match_rotate_half(root) or _match_pairs(root) or _match_complex(root) or _match_matrices(root)
 
 
-def match_rotary(root: Node) -> Match | None:
-    return (_match_rotate_half(root) or _match_pairs(root)) if root.dtype in DTYPES else None
+def _kernel_dtype(root: Node) -> torch.dtype | None:
+    return torch.float32 if root.dtype is torch.float64 else root.dtype
 
 
 def _match_rotate_half(root: Node) -> Match | None:
     """x * cos + rotate_half(x) * sin."""
     for straight, crossed in _both_ways(root, "add"):
         for (x, cos), (turned, sin) in itertools.product(_products(straight), _products(crossed)):
-            if not ((joined := _joined(turned)) and _is(joined[0], "neg") and x.dtype in DTYPES):
+            joined = _joined(turned)
+            if not (joined and _is(joined[0], "neg", 1) and x.dtype in _TABLE_DTYPES):
                 continue
-            if _whole(joined[1], joined[0].args[0], joined[2]) is x:
+            negated_second, first, interleaved = joined
+            if _whole(first, negated_second.args[0], interleaved) is x:
                 # A sum has the memory layout of its first term.
-                kernel = functools.partial(rotary.fused_rotary, interleaved=joined[2], dtype=root.dtype)  # type: ignore[arg-type]
-                is_first = straight is root.args[0]
-                return Match(kernel if is_first else functools.partial(_contiguous, kernel), (x, cos, sin))
+                keeps_layout = straight is root.args[0]
+                options = {"interleaved": interleaved, "dtype": _kernel_dtype(root), "keeps_layout": keeps_layout}
+                return Match(ROTARY, rotary.rotate, (x,), options, (x,), (cos, sin))
     return None
+
+
+_TABLES_FROM_HALVES = {each: functools.partial(rotary.tables_from_halves, interleaved=each) for each in (False, True)}
 
 
 def _match_pairs(root: Node) -> Match | None:
     """(a * cos - b * sin, b * cos + a * sin), joined."""
-    if not ((joined := _joined(root)) and _is(joined[0], "sub", 2)):
+    joined = _joined(root)
+    if not (joined and _is(joined[0], "sub", 2)):
         return None
-    (left, right), interleaved = joined[0].args, joined[2]
-    for (a, cos), (b, sin) in itertools.product(_products(left), _products(right)):
+    difference, total, interleaved = joined
+    for (a, cos), (b, sin) in itertools.product(*map(_products, difference.args)):
         # The product is symmetric in the channels and the tables, and the tables are the smaller.
-        if not (a.dtype in DTYPES and a.shape == b.shape == joined[0].shape):
+        if not (a.dtype in _TABLE_DTYPES and b.dtype == a.dtype and a.shape == b.shape == difference.shape):
             continue
-        terms = _both_ways(joined[1], "add")
-        if any((b, cos) in _products(one) and (a, sin) in _products(other) for one, other in terms):
+        if any((b, cos) in _products(one) and (a, sin) in _products(other) for one, other in _both_ways(total, "add")):
             whole = _whole(a, b, interleaved)
-            kernel = rotary.fused_rotary_of_half_tables if whole else rotary.fused_rotary_of_pairs
-            call = functools.partial(_contiguous, kernel, interleaved=interleaved, dtype=root.dtype)
-            return Match(call, (whole, cos, sin) if whole else (a, b, cos, sin))
+            kernel, operands = (rotary.rotate, (whole,)) if whole else (rotary.rotate_members, (a, b))
+            options = {"interleaved": interleaved, "dtype": _kernel_dtype(root), "keeps_layout": False}
+            return Match(ROTARY, kernel, operands, options, operands, (cos, sin), _TABLES_FROM_HALVES[interleaved])
+    return None
+
+
+def _match_complex(root: Node) -> Match | None:
+    """view_as_real(view_as_complex(pairs) * turns), as in Llama's reference code and in Wan."""
+    if not _is(root, "view_as_real", 1):
+        return None
+    for numbers, turns in _both_ways(root.args[0], "mul"):
+        if not (_is(numbers, "view_as_complex", 1) and isinstance(turns, Node) and turns.shape):
+            continue
+        pairs = numbers.args[0]
+        if turns.dtype and turns.dtype.is_complex and pairs.shape == root.shape:
+            options = {"dtype": _kernel_dtype(root)}
+            return Match(ROTARY, rotary.rotate_pairs, (pairs,), options, (), (turns,), rotary.tables_from_complex)
+    return None
+
+
+def _column(node: Any, index: int) -> Node | None:
+    """The tensor t, if the node is ``t[..., index]``."""
+    return node.args[0] if _is(node, "getitem", 2) and node.args[1] == (..., index) and node.args[0].shape else None
+
+
+def _match_matrices(root: Node) -> Match | None:
+    """m[..., 0] * pairs[..., 0] + m[..., 1] * pairs[..., 1], as in FLUX: m is [..., 2, 2] and pairs [..., 1, 2]."""
+    for first, second in _both_ways(root, "add"):
+        for one, other in itertools.product(_both_ways(first, "mul"), _both_ways(second, "mul")):
+            matrices, pairs = (_column(each, 0) for each in one)
+            if not (matrices and pairs and [matrices, pairs] == [_column(each, 1) for each in other]):
+                continue
+            assert matrices.shape and pairs.shape
+            has_shapes = len(matrices.shape) > 2 and matrices.shape[-2:] == (2, 2) and pairs.shape[-2:] == (1, 2)
+            if has_shapes and len(pairs.shape) > 2 and {matrices.dtype, pairs.dtype} <= set(_TABLE_DTYPES):
+                options = {"dtype": _kernel_dtype(root)}
+                return Match(
+                    ROTARY, rotary.multiply_pairs, (pairs,), options, (), (matrices,), rotary.tables_from_matrices
+                )
     return None
 
 
@@ -246,7 +325,7 @@ def activation_of(value: Any) -> tuple[activation.Activation, Node] | None:
     """Which activation the node is, and of what."""
     if _is(value, "silu") and value.args:
         return "silu", value.args[0]
-    if _is(value, "gelu") and value.args:
+    if _is(value, "gelu") and len(value.args) == 1 and value.kwargs.get("approximate", "none") in ("none", "tanh"):
         return "gelu_tanh" if value.kwargs.get("approximate") == "tanh" else "gelu", value.args[0]
     for x, sigmoid in _both_ways(value, "mul"):
         if _is(sigmoid, "sigmoid", 1) and sigmoid.args[0] is x:
@@ -254,16 +333,26 @@ def activation_of(value: Any) -> tuple[activation.Activation, Node] | None:
     return None
 
 
-def match_gated(root: Node) -> Match | None:
-    """activation(gate) * up."""
+def gated_product(root: Any) -> tuple[activation.Activation, Node, Node] | None:
+    """The three parts of activation(gate) * up."""
     for activated, up in _both_ways(root, "mul"):
-        if (found := activation_of(activated)) and isinstance(up, Node):
-            name, gate = found
-            halves = _half(gate), _half(up)
-            is_packed = halves[0] is not None and halves == ((halves[0].whole, 0, False), (halves[0].whole, 1, False))
-            operands = (halves[0].whole,) if halves[0] and is_packed else (gate, up)
-            return Match(functools.partial(activation.gated, activation=name), operands)
+        found = activation_of(activated)
+        if found and isinstance(up, Node):
+            return *found, up
     return None
 
 
-MATCHERS: dict[str, Callable[[Node], Match | None]] = {NORM: match_norm, ROTARY: match_rotary, GATED_MLP: match_gated}
+def _match_gated(root: Node) -> Match | None:
+    found = gated_product(root)
+    if not found:
+        return None
+    name, gate, up = found
+    if not (gate.dtype == up.dtype == root.dtype and gate.shape == up.shape):
+        return None
+    first, second = _half(gate), _half(up)
+    if first and (first, second) == ((first.whole, 0, False), (first.whole, 1, False)):
+        return Match(GATED_MLP, activation.activate, (first.whole,), {"activation": name}, (first.whole,))
+    return Match(GATED_MLP, activation.activate, (gate, up), {"activation": name})
+
+
+_MATCHERS = {NORM: _match_norm, ROTARY: _match_rotary, GATED_MLP: _match_gated}

@@ -1,12 +1,15 @@
-"""The operators that a traced function called, in order."""
+"""The operators that a traced function called, in order, and the guards on everything else that it read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+RESHAPES = ("view", "reshape", "view_as", "reshape_as")
 
 
 @dataclass(eq=False)
@@ -21,15 +24,19 @@ class Node:
     function: Callable[..., Any] | None = None
     """What to call. None calls the method `method` of the first argument."""
     method: str = ""
-    is_effect: bool = False
-    """A call of a submodule, a projection or dropout. It runs as it was written, and never during the trace."""
     shape: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None
-    """The shape and dtype during the trace. They are unknown for whatever depends on an effect."""
+    is_on_card: bool = False
+    """These three describe a tensor in the trace. The guards fix its rank, dtype and device, not its sizes."""
 
     @property
     def operands(self) -> list[Node]:
         return list(nodes_in((self.args, self.kwargs)))
+
+    @property
+    def uncast(self) -> Node:
+        """The node before any change of dtype, which has the same shape."""
+        return self.args[0].uncast if self.op == "cast" else self
 
     def become_cast(self) -> None:
         """Every spelling of a change of dtype takes this one form."""
@@ -37,6 +44,11 @@ class Node:
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def requested_sizes(self) -> tuple[Any, ...]:
+        """The sizes that ``view`` or ``reshape`` was given, however they were passed."""
+        sizes = (*self.args[1:], *self.kwargs.values())
+        return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
 
 
 def nodes_in(value: Any) -> Iterator[Node]:
@@ -60,18 +72,24 @@ class Graph:
         """Expressions that must hold once the node has been computed."""
         self.objects: dict[str, Any] = {}
         """The objects that those lines name."""
-        self.modules: dict[Node, torch.nn.Module] = {}
-        """The submodule that each such effect called during the trace."""
         self._names: dict[int, str] = {}
+        self._variables = 0
+
+    def new_variable(self, prefix: str) -> str:
+        self._variables += 1
+        return f"{prefix}{self._variables}"
 
     def name_of(self, value: object) -> str:
+        """An expression for the object. A class is held weakly, since its methods' closures may hold a model."""
         if id(value) not in self._names:
-            self._names[id(value)] = name = f"c{len(self.objects)}"
-            self.objects[name] = value
+            name = self.new_variable("c")
+            is_weak = isinstance(value, type) and value.__module__.partition(".")[0] not in ("builtins", "torch")
+            self.objects[name] = weakref.ref(value) if is_weak else value
+            self._names[id(value)] = f"{name}()" if is_weak else name
         return self._names[id(value)]
 
     def guard(self, condition: str) -> None:
-        self.guards[f"if not ({condition}): return MISS"] = None
+        self.guards[f"if not ({condition}): return False"] = None
 
     def require(self, node: Node, condition: str) -> None:
         """`condition` has {} where the node's value goes."""
@@ -81,11 +99,20 @@ class Graph:
             self.conditions.setdefault(node, {})[condition.format(node.variable)] = None
 
     def fix_width(self, node: Node) -> None:
-        """The graph now depends on the node's rank and last size."""
-        while node.op == "cast":  # Asking the source does not keep alive a cast that a fusion replaces.
-            node = node.args[0]
-        assert node.shape is not None
-        if node.op != "input":
-            self.require(node, f"{{}}.dim() == {len(node.shape)}")
-        if node.shape:
+        """The graph now depends on the node's last size."""
+        node = node.uncast  # Asking the source does not keep alive a cast that a fusion replaces.
+        if node.shape and not (node.op in ("view", "reshape") and node.requested_sizes()[-1:] == node.shape[-1:]):
             self.require(node, f"{{}}.shape[-1] == {node.shape[-1]}")
+
+    def insert(self, before: Node, op: str, function: Callable[..., Any], *args: Any) -> Node:
+        node = Node(self.new_variable("v"), op, args, function=function)
+        self.nodes.insert(self.nodes.index(before), node)
+        return node
+
+    def needed(self, results: Iterable[Node], given: Collection[Node] = ()) -> list[Node]:
+        """The nodes that must be computed for `results`, in the order of the trace."""
+        live = set(results)
+        for node in reversed(self.nodes):
+            if node in live and node not in given:
+                live.update(node.operands)
+        return [node for node in self.nodes if node in live and node not in given]

@@ -1,34 +1,23 @@
-"""What traced code holds in place of tensors and other objects. It can record, and can change nothing."""
+"""What traced code holds in place of tensors and other objects. A proxy can record, and can change nothing."""
 
 from __future__ import annotations
 
-import dis
 import operator
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from npu_compat.fusion import allowed
+from npu_compat.fusion.allowed import Refusal
 from npu_compat.fusion.graph import Node
 
 if TYPE_CHECKING:
     from npu_compat.fusion.tracer import Tracer
 
-# These have no side effect, and the shape of their result does not depend on any value in a tensor.
-CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
-PURE = CASTS | frozenset(
-    """add sub mul div true_divide neg pow square sqrt rsqrt reciprocal mean sum silu gelu sigmoid tanh cos sin rms_norm
-    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute expand expand_as contiguous
-    narrow chunk split unbind cat concat concatenate stack repeat repeat_interleave tile""".split()  # noqa: SIM905
-)
-EFFECTS = frozenset({"linear", "matmul", "dropout"})
 UNKNOWN: Any = object()
-
-
-class Refusal(BaseException):
-    """The code does something that a trace cannot stand for. No ``except Exception`` in that code may catch this."""
+"""The example of a tensor in a trace that runs no operator."""
 
 
 def _refusing(reason: str) -> Callable[..., NoReturn]:
@@ -38,103 +27,121 @@ def _refusing(reason: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-class Value:
-    """A tensor, a size other than the last, or a result that is not known during the trace."""
+class ValueProxy:
+    """A tensor, a device, or an integer that may differ in the next call, such as a length."""
 
-    __slots__ = ("_example", "_node", "_tracer")
-    _example: Any
-    _node: Node
-    _tracer: Tracer
+    # Traced code may name no attribute that starts with two underscores, so it cannot reach these.
+    __slots__ = ("__example__", "__node__", "__tracer__")
+    __example__: Any
+    __node__: Node
+    __tracer__: Tracer
 
     def __init__(self, tracer: Tracer, node: Node, example: Any) -> None:
-        for name, value in (("_tracer", tracer), ("_node", node), ("_example", example)):
+        for name, value in zip(self.__slots__, (example, node, tracer), strict=True):
             object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name in PURE or name in EFFECTS:
-            return lambda *args, **kwargs: self._tracer.record(name, None, (self, *args), kwargs)
-        if name == "size":
-            return lambda dim=None: self._shape() if dim is None else self._size(dim)
+        tracer, node, example = self.__tracer__, self.__node__, self.__example__
+        if name in allowed.OPERATORS and (example is UNKNOWN or isinstance(example, Tensor)):
+            return lambda *args, **kwargs: tracer.record_method(name, (self, *args), kwargs)
+        if node.shape is None or node.dtype is None:
+            raise Refusal(f"it uses `{name}`")
+        if name == "dtype":
+            return node.dtype
+        if name == "ndim":
+            return len(node.shape)
         if name == "dim":
-            return self._rank
-        if name in ("shape", "ndim"):
-            return self._shape() if name == "shape" else self._rank()
-        if name == "dtype" and self._node.dtype:
-            return self._node.dtype
-        if name in ("dtype", "device", "T"):
-            return self._tracer.record("getattr", getattr, (self, name), {})
+            return lambda: self.ndim
+        if name == "shape":
+            return tuple(_size(self, dim) for dim in range(len(node.shape)))
+        if name == "size":
+            return lambda dim=None: self.shape if dim is None else _size(self, dim)
+        if name == "device":
+            return tracer.record("device", getattr, (_uncast(self), name), {})
+        if name in ("T", "real", "imag"):
+            return tracer.record(name, getattr, (self, name), {})
+        if name == "tolist" and node.dtype in (torch.int64, torch.int32):
+            return lambda: tracer.record_method(name, (self,), {})
         raise Refusal(f"it uses `{name}`")
 
     def __getitem__(self, index: Any) -> Any:
-        return self._tracer.record("getitem", operator.getitem, (self, index), {})
+        return self.__tracer__.record_operator("getitem", operator.getitem, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.__tracer__.fill(self, index, value)
 
     def __neg__(self) -> Any:
-        return self._tracer.record("neg", operator.neg, (self,), {})
+        return self.__tracer__.record_operator("neg", operator.neg, self)
 
-    def _rank(self) -> Any:
-        if (shape := self._node.shape) is None:
-            return self._tracer.record("dim", None, (self,), {})
-        if self._node.op != "input":
-            self._tracer.graph.require(self._node, f"{{}}.dim() == {len(shape)}")
-        return len(shape)
+    def __index__(self) -> Any:
+        return fixed(self)
 
-    def _size(self, dim: Any) -> Any:
-        """The last size is a plain number, and a guard. The others stay open, so one trace serves every length."""
-        source, shape = self._node, self._node.shape
-        if shape and type(dim) is int and dim in (-1, len(shape) - 1):
-            self._tracer.graph.fix_width(source)
-            return shape[-1]
-        while source.op == "cast":
-            source = source.args[0]
-        return self._tracer.record("size", None, (Value(self._tracer, source, self._example), dim), {})
+    def __bool__(self) -> bool:
+        return self != 0
 
-    def _shape(self) -> Any:
-        if (shape := self._node.shape) is None:
-            return self._tracer.record("size", None, (self,), {})
-        return tuple(map(self._size, range(len(shape))))
+    def __float__(self) -> float:
+        return float(fixed(self))
 
-    def __iter__(self) -> Iterator[Any]:
-        """Only ``gate, up = x.split(width)`` is followed. The statement that unpacks it tells the number of parts."""
-        caller = sys._getframe(1)
-        instruction, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
-        if self._node.op != "split" or dis.opname[instruction] != "UNPACK_SEQUENCE":
-            raise Refusal("it unpacks a value of unknown length")
-        parts = self._tracer.record("unpack", _unpacked, (self, count), {})
-        return iter([parts[index] for index in range(count)])
-
-    __bool__ = __index__ = __int__ = __float__ = __len__ = __hash__ = __contains__ = _refusing(  # type: ignore[assignment]
-        "it branches on a shape or a value"
-    )
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refusing("it compares a shape or a value")  # type: ignore[assignment]
-    __setattr__ = __setitem__ = _refusing("it changes a tensor in place")
-    __format__ = __repr__ = _refusing("it formats a tensor")  # type: ignore[assignment]
+    __int__ = __index__
+    __len__ = __hash__ = __contains__ = __iter__ = _refusing("it uses a tensor as a collection")  # type: ignore[assignment]
+    __setattr__ = _refusing("it changes a tensor in place")
+    __format__ = __repr__ = _refusing("it formats a tensor or a size")  # type: ignore[assignment]
 
 
-def _unpacked(parts: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
-    if len(parts) != count:
-        raise ValueError(f"{'too many' if len(parts) > count else 'not enough'} values to unpack (expected {count})")
-    return parts
+def fixed(proxy: ValueProxy) -> Any:
+    """The integer or truth value itself. The trace then holds only for that value."""
+    if type(proxy.__example__) not in (int, bool):
+        raise Refusal("it branches on a value in a tensor")
+    proxy.__tracer__.graph.require(proxy.__node__, f"{{}} == {proxy.__example__}")
+    return proxy.__example__
 
 
-def _add_arithmetic(name: str, op: str) -> None:
+def _uncast(proxy: ValueProxy) -> ValueProxy:
+    """Asking the source for a size or a device does not keep alive a cast that a fusion replaces."""
+    return ValueProxy(proxy.__tracer__, proxy.__node__.uncast, proxy.__example__)
+
+
+def _size(proxy: ValueProxy, dim: int) -> Any:
+    """The last size is a plain number, and a guard. The others stay open, so one trace serves every length."""
+    shape = proxy.__node__.shape
+    assert shape is not None
+    dim = range(len(shape))[dim]
+    if dim == len(shape) - 1:
+        proxy.__tracer__.graph.fix_width(proxy.__node__)
+        return shape[-1]
+    return proxy.__tracer__.record_method("size", (_uncast(proxy), dim), {})
+
+
+def _add_arithmetic(name: str) -> None:
     function = getattr(operator, name)
 
-    def in_place(self: Value, other: Any) -> Any:
-        if type(self._example) is not int:
+    def in_place(self: ValueProxy, other: Any) -> Any:
+        if type(self.__example__) is not int:
             raise Refusal("it changes a tensor in place")
         return function(self, other)
 
-    setattr(Value, f"__{name}__", lambda self, other: self._tracer.record(op, function, (self, other), {}))
-    setattr(Value, f"__r{name}__", lambda self, other: self._tracer.record(op, function, (other, self), {}))
-    setattr(Value, f"__i{name}__", in_place)
+    setattr(ValueProxy, f"__{name}__", lambda self, other: self.__tracer__.record_operator(name, function, self, other))
+    setattr(ValueProxy, f"__r{name}__", lambda self, left: self.__tracer__.record_operator(name, function, left, self))
+    setattr(ValueProxy, f"__i{name}__", in_place)
 
 
-for _name in ("add", "sub", "mul", "pow", "floordiv", "mod", "matmul"):
-    _add_arithmetic(_name, _name)
-_add_arithmetic("truediv", "div")
+def _add_comparison(name: str) -> None:
+    def compare(self: ValueProxy, other: Any) -> Any:
+        examples = [each.__example__ for each in (self, other) if type(each) is ValueProxy]
+        if not all(type(each) in (int, torch.device) for each in examples):
+            raise Refusal("it branches on a value in a tensor")
+        return fixed(self.__tracer__.record(name, getattr(operator, name), (self, other), {}))
+
+    setattr(ValueProxy, f"__{name}__", compare)
 
 
-class Holder:
+for _name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod", "matmul"):
+    _add_arithmetic(_name)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _add_comparison(_name)
+
+
+class ObjectProxy:
     """Any other object, such as a module, a configuration or ``torch``. Each attribute that is read becomes a guard."""
 
     __slots__ = ("_parts",)
@@ -145,7 +152,7 @@ class Holder:
     def __getattribute__(self, name: str) -> Any:
         return parts_of(self)[0].attribute(self, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return parts_of(self)[0].call(self, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
@@ -158,36 +165,36 @@ class Holder:
     __setattr__ = __delattr__ = __setitem__ = _refusing("it sets an attribute or an item")
 
 
-def parts_of(holder: Holder) -> tuple[Tracer, str, Any]:
+def parts_of(proxy: ObjectProxy) -> tuple[Tracer, str, Any]:
     """Its tracer, the variable that holds the real object in the guards, and that object."""
-    return object.__getattribute__(holder, "_parts")
+    return object.__getattribute__(proxy, "_parts")
 
 
-def is_instance(value: Any, kinds: Any) -> bool:
-    """``isinstance`` for traced code. Types are guarded, so the answer holds for every call that passes the guards."""
-    kinds = tuple(parts_of(each)[2] if type(each) is Holder else each for each in _as_tuple(kinds))
-    if type(value) is Holder:
-        return isinstance(parts_of(value)[2], kinds)
-    if type(value) is not Value:
-        return isinstance(value, kinds)
-    if value._example is UNKNOWN:
+def _isinstance(value: Any, classes: Any) -> bool:
+    """Types are guarded, so the answer holds for every call that passes the guards."""
+    listed = classes if type(classes) is tuple else (classes,)
+    classes = tuple(parts_of(each)[2] if type(each) is ObjectProxy else each for each in listed)
+    # A metaclass may answer by other means, and a shape is a plain tuple here.
+    if torch.Size in classes or any(type(each).__instancecheck__ is not type.__instancecheck__ for each in classes):
+        raise Refusal("it asks for a type that a trace cannot tell")
+    if type(value) is ObjectProxy:
+        return issubclass(type(parts_of(value)[2]), classes)
+    if type(value) is not ValueProxy:
+        return isinstance(value, classes)
+    if value.__example__ is UNKNOWN:
         raise Refusal("it branches on the type of a result")
-    is_result = isinstance(value._example, Tensor) and value._node.op != "input"
-    return issubclass(Tensor, kinds) if is_result else isinstance(value._example, kinds)
+    return isinstance(value.__example__, classes)
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else (value,)
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    if type(value) not in (ObjectProxy, ValueProxy, type(None)) or name.startswith("__"):
+        raise Refusal(f"it uses `{name}`")
+    return getattr(value, name, *default)
 
 
-def writes(op: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    """Whether the arguments make an operator, which is otherwise pure, change a tensor in place."""
-    return bool(kwargs.get("inplace") or "out" in kwargs or (op == "silu" and any(args[1:])))
-
-
-def operator_name(function: Any) -> str | None:
-    """The name of one of torch's functions."""
-    name = getattr(function, "__name__", None)
-    if isinstance(name, str) and str(getattr(function, "__module__", "")).partition(".")[0] == "torch":
-        return name if any(getattr(home, name, None) is function for home in (torch, torch.nn.functional)) else None
-    return None
+BUILTINS = {
+    **allowed.BUILTINS,
+    "isinstance": _isinstance,
+    "getattr": _getattr,
+    "hasattr": lambda value, name: _getattr(value, name, UNKNOWN) is not UNKNOWN,
+}

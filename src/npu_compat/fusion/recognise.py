@@ -1,102 +1,137 @@
-"""From a definition and one call's arguments to the variant that serves all calls like it."""
+"""From a pure function and one call's arguments to the variant that serves all calls like it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+import operator
+import weakref
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
 
 import torch
 
-from npu_compat.ascend import chips
-from npu_compat.fusion import codegen, formulas
-from npu_compat.fusion.definition import ENABLED, Definition
-from npu_compat.fusion.graph import Graph, Node, nodes_in
-from npu_compat.fusion.proxies import Refusal
+from npu_compat.core import routes
+from npu_compat.fusion import codegen, formulas, narrowing
+from npu_compat.fusion.allowed import Refusal
+from npu_compat.fusion.definition import Definition, Served, Variant
+from npu_compat.fusion.graph import RESHAPES, Graph, Node, nodes_in
+from npu_compat.fusion.kinds import NORM
+from npu_compat.fusion.stubs import Parameters
 from npu_compat.fusion.tracer import Tracer
-from npu_compat.kernels.checked import Fusion, record_unfused
-from npu_compat.torch_internals import modes
+from npu_compat.kernels import checked
+from npu_compat.kernels.saved_inputs import WriteHistory
+from npu_compat.torch_internals import trial
 
 
-def variant(definition: Definition, arguments: Sequence[Any]) -> Callable[..., Any] | None:
-    """None if this call says nothing about later ones."""
-    tracer = Tracer(len(arguments))
+def first_call(definition: Definition, function: FunctionType, arguments: Sequence[Any], card: torch.device) -> Served:
+    """Traces and checks the function, adds a variant to the definition, and serves the call."""
+    tracer = Tracer(len(arguments), definition.integers)
     graph = tracer.graph
-    # Autocast changes the dtypes that the trace records.
-    graph.guard(f"{graph.name_of(torch.is_autocast_enabled)}('npu') is {torch.is_autocast_enabled('npu')}")
+    _guard_modes(graph)
     try:
-        if not chips.has_fused_operators():
-            raise Refusal("this chip has no fused operators")
-        with torch.no_grad(), modes.unobserved():
-            tracer.run(definition.function, arguments)
-        return codegen.variant_of(graph, _fused_steps(graph, definition.name))
+        with checked.aside(card):
+            tracer.run(function, arguments)
+            own = functools.partial(Parameters.of(function.__code__).call, function, arguments)
+            verdict, variant = _checked_variant(definition, tracer, own)
     except Refusal as refusal:
-        why = str(refusal)
-    except RuntimeError:  # An operator rejects this call's shapes, and the original will now say so.
+        return _refuse(definition, graph, str(refusal))
+    except trial.RefusedError as refusal:  # If the arguments are at fault, the user's code will now say so.
+        return _refuse(definition, graph, f"trying it raised {refusal}", only=tracer.inputs)
+    else:
+        if verdict.outcome == "declined":
+            return _refuse(definition, graph, checked.DECLINED, only=tracer.inputs)
+    finally:
+        tracer.release()
+    if verdict.outcome == "wrong":
+        _refuse(definition, graph, verdict.why)
+        checked.announce_wrong(definition.name, definition.kind, verdict.why)
         return None
-    except Exception as error:
-        why = f"tracing it raised {type(error).__name__}"
-
-    def refuse() -> Any:
-        record_unfused(definition.name, definition.kind, why)
-        return NotImplemented
-
-    return codegen.guarded(graph, refuse)
+    if verdict.outcome == "inconclusive" and definition.inconclusive_checks < checked.MOST_CHECKS:
+        definition.inconclusive_checks += 1
+    else:
+        definition.variants += (variant,)
+    return variant(function, *arguments) or None
 
 
-class Found(NamedTuple):
-    fusion: Fusion
-    operands: tuple[Node, ...]
-    steps: list[Node]
-    """The nodes that the fusion computes in one go."""
+def can_still_serve(variant: Variant) -> bool:
+    """A variant that guards on a class is useless once that class has been freed."""
+    return all(each() is not None for each in variant.__globals__.values() if type(each) is weakref.ref)
 
 
-def _outcomes(graph: Graph) -> set[Node]:
-    return {*nodes_in(graph.result), *(node for node in graph.nodes if node.is_effect)}
+def _guard_modes(graph: Graph) -> None:
+    """Autocast decides the dtypes in the trace, and gradients need a check of their own."""
+    graph.guard(f"{graph.name_of(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
+    graph.guard(f"{graph.name_of(torch.is_autocast_enabled)}('npu') is {torch.is_autocast_enabled('npu')}")
+    if torch.is_autocast_enabled("npu"):
+        dtype = torch.get_autocast_dtype("npu")
+        graph.guard(f"{graph.name_of(torch.get_autocast_dtype)}('npu') is {graph.name_of(dtype)}")
 
 
-def fusions_in(graph: Graph, name_of_kind: Callable[[str], str]) -> dict[Node, Found]:
-    """Each formula by its last node. The search runs backwards, so that it takes the largest."""
-    live, fusions = _outcomes(graph), {}
-    for node in reversed(graph.nodes):
-        if node in live:
-            if found := _fusion_at(graph, node, name_of_kind):
-                fusions[node] = found
-            live.update(found.operands if found else node.operands)
-    return fusions
-
-
-def _fused_steps(graph: Graph, name: str) -> list[Node]:
-    """Replaces each formula by its fusion, and returns the nodes that are still needed."""
-    if not (fusions := fusions_in(graph, lambda kind: name)):
-        raise Refusal("it computes no formula that has a fused operator")
-    for node, (fusion, operands, _) in fusions.items():
-        node.function, node.args, node.kwargs = fusion, operands, {}
-    # A size that the code read may have steered it, so its condition stays unless the node is only a view.
-    steps = codegen.needed(
-        graph, _outcomes(graph) | {node for node in graph.conditions if node.op not in ("chunk", "split", "unbind")}
-    )
-    first_effect = next((at for at, node in enumerate(steps) if node.is_effect), len(steps))
-    if any(node in graph.conditions for node in steps[first_effect:]):
-        raise Refusal("it depends on a shape that is known only after a submodule has run")
-    return steps
-
-
-def _fusion_at(graph: Graph, root: Node, name_of_kind: Callable[[str], str]) -> Found | None:
-    for kind in ENABLED:
-        if (match := formulas.MATCHERS[kind](root)) is None:
-            continue
-        steps = codegen.needed(graph, [root], given=match.operands)
-        known = {*steps, *match.operands}
-        if any(step.is_effect or not known.issuperset(step.operands) for step in steps):
-            continue
-        # The fusion reads its operands where the last step stood. A submodule before that may change one in place.
-        between = graph.nodes[graph.nodes.index(steps[0]) : graph.nodes.index(root)]
-        read_early = {operand for step in steps[:-1] for operand in step.operands}
-        if any(node.is_effect and read_early.intersection(node.operands) for node in between):
-            continue
-        for operand in match.operands:
-            if operand.shape is not None:
-                graph.fix_width(operand)
-        original = codegen.function_of(graph, match.operands, steps)
-        return Found(Fusion(name_of_kind(kind), kind, match.kernel, original), match.operands, steps)
+def _refuse(definition: Definition, graph: Graph, why: str, only: dict[Node, Any] | None = None) -> Served:
+    """Makes the calls that pass the guards keep the user's code. With `only`, the inputs' shapes must recur too."""
+    for node in only or ():
+        if node.shape is not None:
+            graph.guard(f"{node.variable}.shape == {node.shape}")
+    record = functools.partial(checked.record_unfused, definition.name, definition.kind, why)
+    definition.variants += (codegen.guarded(graph, f"{graph.name_of(record)}()"),)
+    record()
     return None
+
+
+def _checked_variant(definition: Definition, tracer: Tracer, own: Any) -> tuple[checked.Verdict, Variant]:
+    """The result must be that of the user's own function, which `own` calls.
+
+    The gradients must be those of its operators as they were traced, since a backward pass through the function itself
+    would fire the hooks on its inputs and weights.
+    """
+    graph, inputs = tracer.graph, list(tracer.inputs)
+    plain = codegen.function_of(graph, inputs, graph.needed(nodes_in(graph.result)), graph.result)
+    if not _fuse(graph):
+        calls_torchs = any(node.op == "rms_norm" for node in graph.nodes)
+        raise Refusal("it leaves the norm to `F.rms_norm`" if calls_torchs else "it computes no formula that is fused")
+    steps = graph.needed([*nodes_in(graph.result), *graph.conditions])
+    fused = codegen.function_of(graph, inputs, steps, graph.result)
+    verdict = checked.compare(fused, plain, list(tracer.inputs.values()), own)
+    entry = graph.name_of(checked.fused_entry(definition.kind))
+    return verdict, codegen.variant_of(graph, steps, f"{graph.name_of(routes.FUSIONS)}[{definition.name!r}] = {entry}")
+
+
+def _fuse(graph: Graph) -> bool:
+    """Replaces the last node of each formula by a call of its kernel. Returns whether there was any."""
+    matches = formulas.matches_in(graph, nodes_in(graph.result), may_narrow=narrowing.ends_narrow)
+    tables: dict[Any, list[Node]] = {}
+    for root, match in reversed(matches.items()):
+        for operand in match.of_fixed_width:
+            graph.fix_width(operand)
+        _keep_reshapes_true(graph, root, match)
+        operands = [narrowing.narrowed(graph, each, before=root) for each in match.operands]
+        if match.make_tables:  # The tables of q serve k too.
+            key = (match.make_tables, *match.tables)
+            if key not in tables:
+                both = graph.insert(root, "tables", match.make_tables, *match.tables)
+                tables[key] = [graph.insert(root, "getitem", operator.getitem, both, index) for index in (0, 1)]
+            operands += tables[key]
+        else:
+            operands += match.tables
+        root.op, root.function, root.args, root.kwargs = "fused", match.kernel, tuple(operands), dict(match.options)
+        if match.kind == NORM:
+            root.kwargs["writes"] = WriteHistory()
+    return bool(matches)
+
+
+def _keep_reshapes_true(graph: Graph, root: Node, match: formulas.Match) -> None:
+    """A formula was matched on the traced shapes. A reshape inside it must only split or join the last dimension."""
+    x = match.operands[0].uncast
+    assert x.shape is not None
+    for step in graph.needed([root], given=(*match.operands, *match.tables)):
+        if step.op in RESHAPES and step.shape is not None:
+            sizes = step.args[1] if step.op.endswith("_as") else step.requested_sizes()
+            check = graph.insert(root, "check", _keeps_rows, sizes, x, step.shape[len(x.shape) - 1 :])
+            graph.require(check, "{}")
+
+
+def _keeps_rows(sizes: Any, x: torch.Tensor, last_sizes: tuple[int, ...]) -> bool:
+    sizes = sizes.shape if isinstance(sizes, torch.Tensor) else sizes
+    expected = (*x.shape[:-1], *last_sizes)
+    return len(sizes) == len(expected) and all(size in (-1, each) for size, each in zip(sizes, expected, strict=True))

@@ -10,12 +10,29 @@ from npu_compat.core import routes
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # A subclass such as DTensor needs a rule for each operator, and has none for torch_npu's.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# A subclass of Parameter may define these, since they do not change what it computes.
+_HARMLESS_NAMES = frozenset(
+    """__module__ __doc__ __dict__ __weakref__ __new__ __init__ __repr__ __str__ __deepcopy__ __reduce_ex__ __reduce__
+    __getstate__ __setstate__""".split()  # noqa: SIM905
+)
+
+
+def is_plain(x: object) -> bool:
+    """Whether torch's own operators compute on this tensor. Megatron and vLLM subclass Parameter only to label it."""
+    return type(x) in PLAIN_TYPES or _only_labels(type(x))
+
+
+def _only_labels(cls: type) -> bool:
+    if not issubclass(cls, torch.nn.Parameter):
+        return False
+    added = {name for base in cls.__mro__ if base not in torch.nn.Parameter.__mro__ for name in vars(base)}
+    return not any(hasattr(Tensor, name) for name in added - _HARMLESS_NAMES)
 
 
 def is_fusable(x: Tensor) -> bool:
     """Whether the fused operators take this tensor. It is on the path of every fused call, so it avoids `x.device`."""
     return (
-        type(x) in PLAIN_TYPES
+        (type(x) in PLAIN_TYPES or _only_labels(type(x)))
         and not (x.is_cpu or x.is_meta or x.is_nested)
         and x.dtype in DTYPES
         and x.numel() > 0

@@ -29,16 +29,26 @@ def gated(gate: Tensor, up: Tensor | None = None, activation: Activation = "silu
 
     Without `up`, the two are the halves of the last dimension of `gate`.
     """
-    if not (is_fusable(gate) and 1 <= gate.dim() <= 8):
+    if not (is_fusable(gate) and (up is None or is_fusable(up))):
+        return None
+    return activate(gate, up, activation=activation)
+
+
+def activate(gate: Tensor, up: Tensor | None = None, *, activation: Activation) -> Tensor | None:
+    """As `gated`, for a caller that knows the tensors to be plain, on a card and of the operator's dtypes."""
+    shape = gate.shape
+    if not 1 <= len(shape) <= 8 or 0 in shape:
         return None
     if up is None:
-        if gate.shape[-1] % 2:
+        if shape[-1] % 2:
             return None
-        both = gate.contiguous()
-    elif is_fusable(up) and up.shape == gate.shape and up.dtype == gate.dtype:
-        both = torch.cat([gate, up], -1).contiguous()
+        both = gate
+    elif up.shape == shape and up.dtype is gate.dtype:
+        both = torch.cat((gate, up), -1)
     else:
         return None
+    if not both.is_contiguous():
+        both = both.contiguous()
     return _Gated.apply(both, activation) if needs_own_backward(both) else _launch(both, activation)[0]
 
 
@@ -70,5 +80,6 @@ class _Gated(torch.autograd.Function):
         if torch.is_grad_enabled():
             return *differentiable_gradients(functools.partial(_plain, activation=ctx.activation), grad, both), None
         if ctx.activation == "silu":
-            return torch.ops.npu.npu_swiglu_backward(grad, both, -1), None
+            # CANN 8.5 refuses a strided gradient, such as the slice that `cat` hands back (swi_glu_grad_def.cpp).
+            return torch.ops.npu.npu_swiglu_backward(grad.contiguous(), both, -1), None
         return torch.ops.npu.npu_geglu_grad(grad, both, *kept, -1, int(ctx.activation == "gelu_tanh"), True), None

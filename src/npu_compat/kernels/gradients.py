@@ -8,7 +8,11 @@ from torch import Tensor
 
 def needs_own_backward(*tensors: Tensor) -> bool:
     """Compiled code has no second derivative, so the operator's own backward pass serves it."""
-    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors) and not torch.compiler.is_compiling()
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return not torch.compiler.is_compiling()
+    return False
 
 
 def differentiable_gradients(formula: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from npu_compat.kernels import announce_unfused, is_fusable
 from npu_compat.kernels.gradients import differentiable_gradients, needs_own_backward
 from npu_compat.kernels.precision import cast, upcast
+from npu_compat.kernels.saved_inputs import WriteHistory, WriteWatch
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -22,20 +23,37 @@ def fused_rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float, dtype
     """The norm over the last dimension as `dtype`, or None if the operator does not take these tensors."""
     if not (is_fusable(x) and x.dim() and (weight is None or (is_fusable(weight) and weight.shape == x.shape[-1:]))):
         return None
+    return normalize(x, weight, eps=eps, dtype=dtype)
+
+
+def normalize(
+    x: Tensor, weight: Tensor | None = None, *, eps: float, dtype: torch.dtype, writes: WriteHistory | None = None
+) -> Tensor | None:
+    """As `fused_rms_norm`, for a caller that knows the tensors' types, devices, dtypes and widths to fit.
+
+    With `writes`, the caller may change x and the weight in place before the backward pass.
+    """
+    if not x.numel():
+        return None
     # The operator computes in float32, and rounds once to the dtype of its input.
-    rows = x if x.dtype == dtype else cast(x, torch.float32)
+    rows = x if x.dtype is dtype else cast(x, torch.float32)
     if weight is None:
         weight = rows.new_ones(rows.shape[-1])
-    elif weight.dtype != rows.dtype:
+    elif weight.dtype is not rows.dtype:
         weight = cast(weight, torch.float32)
     has_other_rank = not 2 <= x.dim() <= 8  # From op-plugin's manual for npu_rms_norm.
     if has_other_rank:
         rows = rows.reshape(-1, x.shape[-1])
-    if needs_own_backward(rows, weight):
-        result = _RmsNorm.apply(rows, weight, eps)
-    else:
+    if not needs_own_backward(rows, weight):
         result = torch.ops.npu.npu_rms_norm(rows, weight, eps)[0]
-    return cast(result.view(x.shape) if has_other_rank else result, dtype)
+    elif writes is None or (x.dtype is torch.float32 and x.requires_grad):  # The plain formula saves such an x too.
+        result = _RmsNorm.apply(rows, weight, eps, None)
+    else:
+        watch = WriteWatch(writes, rows, weight)
+        result = _RmsNorm.apply(*watch.to_save(rows, weight), eps, watch)
+    if has_other_rank:
+        result = result.view(x.shape)
+    return result if result.dtype is dtype else result.to(dtype)
 
 
 def _plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -45,15 +63,28 @@ def _plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, watch: WriteWatch | None) -> Tensor:
         result, reciprocal_rms = torch.ops.npu.npu_rms_norm(x, weight, eps)
-        ctx.eps = eps
-        ctx.save_for_backward(x, weight, reciprocal_rms)
+        ctx.eps, ctx.watch = eps, watch
+        ctx.save_for_backward(x, weight, reciprocal_rms, watch and watch.spare(result))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, reciprocal_rms = ctx.saved_tensors
+        is_lost = ctx.watch is not None and ctx.watch.finish()
+        x, weight, reciprocal_rms, result = ctx.saved_tensors
+        if is_lost:
+            x = _input_from(result, weight, reciprocal_rms, ctx.watch)
         if torch.is_grad_enabled():
-            return *differentiable_gradients(functools.partial(_plain, eps=ctx.eps), grad, x, weight), None
-        return *torch.ops.npu.npu_rms_norm_backward(grad, x, weight, reciprocal_rms), None
+            return *differentiable_gradients(functools.partial(_plain, eps=ctx.eps), grad, x, weight), None, None
+        return *torch.ops.npu.npu_rms_norm_backward(grad, x, weight, reciprocal_rms), None, None
+
+
+def _input_from(result: Tensor, weight: Tensor, reciprocal_rms: Tensor, watch: WriteWatch) -> Tensor:
+    """Inverts the norm, for the one step in which a program first overwrites an input that it used to leave alone."""
+    if torch.is_grad_enabled() or not watch.has_spare() or not weight.all():
+        raise RuntimeError(
+            "npu_compat: the input of a fused RMS norm was changed in place before the backward pass, although earlier "
+            "steps left it alone, and it cannot be recovered from the result. Set NPU_COMPAT_DISABLE=fused-norm."
+        )
+    return (result.float() / weight / reciprocal_rms.reshape(*result.shape[:-1], 1)).to(result.dtype)

@@ -51,40 +51,79 @@ def fused_rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, dtyp
 
     The tables broadcast to x. If x is a transposed [B, S, N, D], so is the result, as it would be on CUDA.
     """
-    shape, table = x.shape, cos.shape
-    if not (is_fusable(x) and is_fusable(cos) and is_fusable(sin) and _has_operator(interleaved)):
+    if not (is_fusable(x) and is_fusable(cos) and is_fusable(sin)):
         return None
+    return rotate(x, cos, sin, interleaved=interleaved, dtype=dtype, keeps_layout=True)
+
+
+def rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, dtype: torch.dtype, keeps_layout: bool
+) -> Tensor | None:
+    """As `fused_rotary`, for a caller that knows the tensors to be plain and on a card.
+
+    Without `keeps_layout` the result is contiguous, as that of a ``cat`` is, so its caller may go on to call ``view``.
+    """
+    shape, table = x.shape, cos.shape
     if not (1 <= len(table) <= len(shape) <= 4 and table == sin.shape and table[-1] == shape[-1] <= _MAX_WIDTH):
         return None
-    if shape[-1] % 2:
+    if shape[-1] % 2 or 0 in shape or not _has_operator(interleaved):
         return None
     if len(table) < 4:
         x, cos, sin = (each[(None,) * (4 - each.dim())] for each in (x, cos, sin))
-    if x.shape[1] > 1 and cos.shape[1] == 1 and x.shape[2] == cos.shape[2]:
-        result = _heads_first(x, cos, sin, interleaved, dtype)
-    else:
-        result = _sequence_first(x, cos, sin, interleaved, dtype)
-    return result if result is None or len(shape) == 4 else result.reshape(shape)
+        result = rotate(x, cos, sin, interleaved=interleaved, dtype=dtype, keeps_layout=keeps_layout)
+        return result if result is None or len(shape) == 4 else result.reshape(shape)
+    batch, heads, length, width = shape
+    if heads == 1 or table[1] != 1 or table[2] != length:
+        return _sequence_first(x, cos, sin, interleaved, dtype)
+    is_transposed = keeps_layout and x.stride(1) < x.stride(2)
+    if not is_transposed and _takes_heads_first(batch, heads, length, width, table[0], interleaved, dtype):
+        return _launch(x, cos, sin, interleaved, dtype)
+    if length > 1:  # With one position, a table is the same in both layouts.
+        cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
+    result = _sequence_first(x.transpose(1, 2), cos, sin, interleaved, dtype)
+    if result is None:
+        return None
+    return result.transpose(1, 2) if is_transposed or length == 1 else result.transpose(1, 2).contiguous()
 
 
-def fused_rotary_of_pairs(
-    first: Tensor, second: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, dtype: torch.dtype
-) -> Tensor | None:
-    """(first * cos - second * sin, second * cos + first * sin), joined. All four have half of the width."""
+def rotate_members(first: Tensor, second: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> Tensor | None:
+    """As `rotate`, for the first and the second members of the pairs in two tensors."""
     if first.shape != second.shape:
         return None
-    return fused_rotary_of_half_tables(
-        join_pairs(first, second, interleaved), cos, sin, interleaved=interleaved, dtype=dtype
-    )
+    return rotate(join_pairs(first, second, options["interleaved"]), cos, sin, **options)
 
 
-def fused_rotary_of_half_tables(
-    x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, dtype: torch.dtype
-) -> Tensor | None:
-    if not (cos.dim() and sin.dim()):
+def rotate_pairs(pairs: Tensor, cos: Tensor, sin: Tensor, *, dtype: torch.dtype) -> Tensor | None:
+    """Interleaved rotation of [..., D / 2, 2], which is also the shape of the result. The tables are [..., D]."""
+    if pairs.shape[-1] != 2:
         return None
-    cos, sin = join_pairs(cos, cos, interleaved), join_pairs(sin, sin, interleaved)
-    return fused_rotary(x, cos, sin, interleaved=interleaved, dtype=dtype)
+    result = rotate(pairs.flatten(-2), cos, sin, interleaved=True, dtype=dtype, keeps_layout=False)
+    return None if result is None else result.view(pairs.shape)
+
+
+def multiply_pairs(rows: Tensor, cos: Tensor, sin: Tensor, *, dtype: torch.dtype) -> Tensor | None:
+    """As `rotate_pairs`, for [..., D / 2, 1, 2]."""
+    return rotate_pairs(rows.squeeze(-2), cos, sin, dtype=dtype) if rows.shape[-2] == 1 else None
+
+
+def tables_from_halves(cos: Tensor, sin: Tensor, *, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Tables with one entry for each pair of channels, as tables with one for each channel."""
+    return join_pairs(cos, cos, interleaved), join_pairs(sin, sin, interleaved)
+
+
+def tables_from_complex(turns: Tensor) -> tuple[Tensor, Tensor]:
+    """The float32 tables that rotate interleaved pairs as a product with these complex numbers does."""
+    parts = cast(torch.view_as_real(turns.resolve_conj()), torch.float32).movedim(-1, 0)
+    cos, sin = join_pairs(parts, parts, interleaved=True).unbind(0)
+    return cos, sin
+
+
+def tables_from_matrices(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The tables that multiply each interleaved pair by its 2 x 2 matrix, which need not be a rotation."""
+    if matrices.shape[-2:] != (2, 2):
+        return matrices.new_empty(0), matrices.new_empty(0)  # `rotate` declines these.
+    a, b, c, d = matrices.flatten(-2).unbind(-1)  # The pair (x, y) becomes (a x + b y, c x + d y).
+    return join_pairs(a, d, interleaved=True), join_pairs(-b, c, interleaved=True)
 
 
 def _has_operator(interleaved: bool) -> bool:
@@ -92,18 +131,16 @@ def _has_operator(interleaved: bool) -> bool:
     return is_jit_compile_off and (not interleaved or chips.takes("npu_rotary_mul", "rotary_mode"))
 
 
-def _heads_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor | None:
-    batch, heads, length, width = x.shape
-    is_transposed = x.stride(1) < x.stride(2)
+def _takes_heads_first(
+    batch: int, heads: int, length: int, width: int, table_batch: int, interleaved: bool, dtype: torch.dtype
+) -> bool:
     # CANN's rope_rotate_half_tiling.cpp refuses BNSD if B x N > 8 x S, as in decoding, or if D / 2 is unaligned.
-    takes_bnsd = batch * heads <= min(8 * length, _MAX_BATCH_OR_HEADS) and width // 2 * dtype.itemsize % 32 == 0
-    if takes_bnsd and not is_transposed and not interleaved and cos.shape[0] in (1, batch):
-        return _launch(x, cos, sin, interleaved, dtype)
-    if length > 1:  # With one position, a table is the same in both layouts.
-        cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
-    if (result := _sequence_first(x.transpose(1, 2), cos, sin, interleaved, dtype)) is None:
-        return None
-    return result.transpose(1, 2) if is_transposed else result.transpose(1, 2).contiguous()
+    if batch * heads > min(8 * length, _MAX_BATCH_OR_HEADS) or width // 2 * dtype.itemsize % 32:
+        return False
+    if table_batch == 1:
+        return length > 1
+    # With a table for each row, the backward operator also needs B < S (rope_half_grad_tiling.cpp).
+    return not interleaved and table_batch == batch < length
 
 
 def _sequence_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor | None:
@@ -127,7 +164,8 @@ def _sequence_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtyp
 
 
 def _launch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor:
-    x, cos, sin = cast(x, dtype), cast(cos, dtype), cast(sin, dtype)
+    if not x.dtype is cos.dtype is sin.dtype is dtype:
+        x, cos, sin = cast(x, dtype), cast(cos, dtype), cast(sin, dtype)
     mode = ("interleave",) if interleaved else ()  # Older releases have no such argument.
     if needs_own_backward(x, cos, sin):
         return _Rotary.apply(x, cos, sin, mode)

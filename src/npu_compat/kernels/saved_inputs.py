@@ -1,0 +1,70 @@
+"""Lets a program overwrite an input that a fused operator saves for backward, and that its own formula does not.
+
+A 16-bit norm saves only its float32 copy of x, so ``x += f(norm(x))`` trains on CUDA. The fused one saves x itself.
+A copy would cost a launch in every norm, so x is copied only until a backward pass has shown that the program leaves it
+alone, and for good once one has shown otherwise. For a program that starts to write later, the result is kept as a
+spare, from which that one step can recover x. The next layer usually keeps the result anyway.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from npu_compat.kernels import checked
+from npu_compat.torch_internals import mode_stacks, torch_private
+
+_NO_MEMORY = torch.empty(0, device="cpu")
+
+
+class WriteHistory:
+    """What the backward passes of one definition have found."""
+
+    has_finished = has_written = False
+
+
+class _VersionProbe:
+    """Tells whether a tensor has been written since, without keeping its memory alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._handle = tensor.detach()
+        self._version = torch_private.write_count(self._handle)
+        if self._version is not None:
+            self._handle.data = _NO_MEMORY  # The handle still shares the tensor's version counter.
+
+    def is_written(self) -> bool:
+        return torch_private.write_count(self._handle) != self._version
+
+
+class WriteWatch:
+    """Follows x and the weight of one call from the forward pass to the backward pass."""
+
+    def __init__(self, history: WriteHistory, x: Tensor, weight: Tensor) -> None:
+        is_trusted = history.has_finished and not history.has_written
+        # A recomputation always copies, since the forward pass that it repeats may have relied on a copy.
+        self._copies = not is_trusted or x.is_inference() or weight.is_inference() or torch_private.is_in_backward()
+        self._history = WriteHistory() if checked.is_suspended() else history  # A check says nothing of the program.
+        self._x, self._weight = _VersionProbe(x), _VersionProbe(weight)
+
+    def to_save(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        # Selective checkpointing must see the same operators, whichever branch is taken.
+        with mode_stacks.without_dispatch_modes():
+            if self._copies:
+                return x.clone(), weight.clone()
+            # This alias has a version counter of its own, so autograd leaves a write to us.
+            return torch.ops.aten._unsafe_view.default(x, x.shape), weight
+
+    def spare(self, result: Tensor) -> Tensor:
+        self._result = _VersionProbe(result)
+        return result.data
+
+    def has_spare(self) -> bool:
+        return not self._result.is_written()
+
+    def finish(self) -> bool:
+        """Records what the program did. Returns whether the saved x has been overwritten."""
+        is_written = self._x.is_written()
+        if is_written or self._weight.is_written():
+            self._history.has_written = True
+        self._history.has_finished = True
+        return is_written and not self._copies
