@@ -24,6 +24,20 @@ PATCHES: tuple[Patch, ...] = (
         arguments=("gated MLP",),
     ),
     Patch(
+        "diffusers-norm",
+        "diffusers.models.normalization",
+        "integrations.diffusers_layers:run_as_on_cuda",
+        "diffusers' `RMSNorm` gives the dtype that it gives on CUDA, and takes CPU tensors.",
+        arguments=("diffusers.models.normalization",),
+    ),
+    Patch(
+        "diffusers-geglu",
+        "diffusers.models.activations",
+        "integrations.diffusers_layers:run_as_on_cuda",
+        "diffusers' `GEGLU` computes the exact GELU, as on CUDA, and takes CPU tensors.",
+        arguments=("diffusers.models.activations",),
+    ),
+    Patch(
         "chunked-loss",
         "transformers.loss.loss_utils",
         "integrations.transformers.loss:chunk",
