@@ -75,7 +75,10 @@ def test_fused_and_unfused_training_agree(family, dtype, of_loss, of_update, mon
 
 
 def test_the_census_tells_fused_from_own_code():
-    results = runpy.run_path(REPOSITORY / "scripts" / "fusion_census.py")["census"](["llama", "gpt_oss", "deepseek_v2"])
+    results = runpy.run_path(REPOSITORY / "scripts" / "fusion_census.py")["census"](
+        ["llama", "gpt_oss", "deepseek_v2", "cohere"]
+    )
     assert "gpt_oss.apply_rotary_pos_emb" in results["Rotary functions"]["fused"]
-    assert results["Rotary functions"]["own code"] == ["deepseek_v2.apply_rotary_emb"]
-    assert [len(results[kind]["fused"]) for kind in ("Norms", "Gated MLPs")] == [3, 2]
+    assert "deepseek_v2.apply_rotary_emb" in results["Rotary functions"]["fused"]
+    assert results["Norms"]["own code"] == ["cohere.CohereLayerNorm"]
+    assert [len(results[kind]["fused"]) for kind in ("Norms", "Gated MLPs")] == [3, 3]
