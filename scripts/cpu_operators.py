@@ -11,7 +11,7 @@ import torch
 import torch_npu
 
 from npu_compat.ascend import rules
-from npu_compat.patches.operators import detours
+from npu_compat.patches.operators import fallbacks
 from npu_compat.torch_internals import dispatcher, observers
 
 PAGE = Path(__file__).parents[1] / "docs" / "cpu-operators.md"
@@ -33,8 +33,10 @@ def in_some_dtypes():
     dtypes_of = collections.defaultdict(set)
     for name in rules.rows_by_operator():
         if name not in (rules.EVERY, "to.dtype") and (operator := dispatcher.find(name)):
-            leaving = {d for d in detours.needed_for(name) if detours.way_for_dtype(operator, d) is detours.on_cpu}
-            dtypes_of[detours.family_of(name)] |= {str(dtype).removeprefix("torch.") for dtype in leaving}
+            leaving = {
+                d for d in fallbacks.needed_for(name) if fallbacks.way_for_dtype(operator, d) is fallbacks.on_cpu
+            }
+            dtypes_of[fallbacks.family_of(name)] |= {str(dtype).removeprefix("torch.") for dtype in leaving}
     groups = collections.defaultdict(set)
     for family, dtypes in dtypes_of.items():
         if dtypes:
@@ -44,9 +46,9 @@ def in_some_dtypes():
 
 def without_a_kernel():
     """An operator goes by its short name, unless torch_npu has a kernel for another form of it."""
-    served = set(map(detours.family_of, dispatcher.names_with_a_kernel("aten", "PrivateUse1")))
+    served = set(map(fallbacks.family_of, dispatcher.names_with_a_kernel("aten", "PrivateUse1")))
     names = [name for name in dispatcher.names_with_a_kernel("aten", "CPU") if observers.falls_back(f"aten::{name}")]
-    return {name if detours.family_of(name) in served else detours.family_of(name) for name in names}
+    return {name if fallbacks.family_of(name) in served else fallbacks.family_of(name) for name in names}
 
 
 def page():

@@ -18,7 +18,7 @@ import torch
 
 from npu_compat.ascend import rules
 from npu_compat.core.edits import Edits
-from npu_compat.patches.operators import copies, detours
+from npu_compat.patches.operators import copies, fallbacks
 from npu_compat.torch_internals import dispatcher, registry, torch_private
 
 UNSEEN: set[object] = set()
@@ -38,13 +38,13 @@ _GROUPS: tuple[frozenset[object], ...] = (
     *(frozenset({dtype}) for dtype in _SMALL_INTEGERS),
 )
 # With the element-wise operators, these are guarded late.
-_FREQUENT = detours.PRODUCTS | {
+_FREQUENT = fallbacks.PRODUCTS | {
     "convolution", "_convolution", "convolution_backward", "matmul_backward", "cat", "_chunk_cat", "masked_fill",
     "embedding_dense_backward", "linalg_vector_norm", "ones", "arange", "normal", "uniform", "tril", "triu",
     "native_dropout", "native_dropout_backward", "_local_scalar_dense", "to",
 }  # fmt: skip
 # CUDA too has few kernels for float8, so only the casts and these are guarded for it.
-_FLOAT8_OPERATORS = detours.MOVERS | {"zero", "zeros", "ones", "full", "clone"}
+_FLOAT8_OPERATORS = fallbacks.MOVERS | {"zero", "zeros", "ones", "full", "clone"}
 # torch_npu's own autograd kernels for these raise an error for complex tensors.
 _WITHOUT_COMPLEX_GRADIENTS = ("matmul", "fft_fftshift", "fft_ifftshift")
 # Allocations and views reach no kernel of CANN.
@@ -80,14 +80,14 @@ def is_on() -> bool:
 
 
 def _is_guarded_from_the_start(name: str) -> bool:
-    needs = detours.needed_for(name)
-    if needs & _EVERYDAY or (detours.misshapen(rules.of(name)) and name != "to.dtype"):
+    needs = fallbacks.needed_for(name)
+    if needs & _EVERYDAY or (fallbacks.wrong_result_dtypes(rules.of(name)) and name != "to.dtype"):
         return True
     # Every float64 tensor is reported, but `x * 1j` and `x > 0` are not.
     if not needs & {torch.complex64, *_SMALL_INTEGERS} or name.startswith("_foreach"):
         return False
     operator = dispatcher.find(name)
-    is_frequent = operator is None or torch.Tag.pointwise in operator.tags or detours.family_of(name) in _FREQUENT
+    is_frequent = operator is None or torch.Tag.pointwise in operator.tags or fallbacks.family_of(name) in _FREQUENT
     return not is_frequent and not _is_guarded_above_autograd(operator)
 
 
@@ -133,10 +133,10 @@ def expect(dtype: object) -> None:
             return
         (group,) = (group for group in _GROUPS if dtype in group)
         if group is copies.FLOAT8:
-            _guard([*rules.CASTS, *(name for name in _kernels() if detours.family_of(name) in _FLOAT8_OPERATORS)])
+            _guard([*rules.CASTS, *(name for name in _kernels() if fallbacks.family_of(name) in _FLOAT8_OPERATORS)])
         else:
             _guard(
-                name for name in rules.rows_by_operator() if name != rules.EVERY and detours.needed_for(name) & group
+                name for name in rules.rows_by_operator() if name != rules.EVERY and fallbacks.needed_for(name) & group
             )
         UNSEEN.difference_update(group)
         if group is _COMPLEX:
@@ -181,7 +181,7 @@ def _guard(names: Iterable[str]) -> None:
         if name not in _guarded and (operator := dispatcher.find(name)):
             _guarded.add(name)
             own = rules.of(name)
-            plain = frozenset({*_EVERYDAY, *_SMALL_INTEGERS}) - own.refused - detours.misshapen(own)
+            plain = frozenset({*_EVERYDAY, *_SMALL_INTEGERS}) - own.refused - fallbacks.wrong_result_dtypes(own)
             handler = functools.partial(_check, operator, own, plain)
             # The card's rules say nothing about a kernel that another package has put in place of CANN's.
             with contextlib.suppress(registry.OccupiedError):
@@ -206,7 +206,7 @@ def _check(
             break
     else:
         return proceed(*args, **kwargs)
-    way = detours.way_for(operator, own, args, kwargs)
+    way = fallbacks.way_for(operator, own, args, kwargs)
     if way is None:
         return proceed(*args, **kwargs)
     with torch_private.no_autocast():

@@ -1,10 +1,10 @@
-"""The ways round a rule of the card. Those that stay on the card are exact; the last one is the CPU."""
+"""Computes the calls that break a rule of the card: exactly on the card where that is possible, or else on the CPU."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def family_of(name: str) -> str:
     return name.rpartition("::")[2].partition(".")[0].removesuffix("_")
 
 
-def misshapen(own: rules.OperatorRules) -> frozenset[torch.dtype]:
+def wrong_result_dtypes(own: rules.OperatorRules) -> frozenset[torch.dtype]:
     """The dtypes for which the result has another dtype than on CUDA. pooling.py mends the indices of pools."""
     return frozenset() if "pool" in own.name else frozenset(own.gives)
 
@@ -52,7 +52,7 @@ def misshapen(own: rules.OperatorRules) -> frozenset[torch.dtype]:
 def needed_for(name: str) -> frozenset[torch.dtype]:
     """The dtypes in which the operator needs another way. Neither CUDA nor the card multiplies integer matrices."""
     own = rules.of(name)
-    dtypes = (own.refused - copies.FLOAT8) | misshapen(own)
+    dtypes = (own.refused - copies.FLOAT8) | wrong_result_dtypes(own)
     if family_of(name) in PRODUCTS:
         return frozenset(dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
     return dtypes
@@ -66,7 +66,7 @@ def way_for(
         return functools.partial(torch.ops.aten.to.device, args[0], args[0].device, *args[1:], **kwargs)
     dtype = own.refused_dtype(args, kwargs)
     first = next(iter(tensors_of(args)), None)
-    if dtype is None and first is not None and first.dtype in misshapen(own):
+    if dtype is None and first is not None and first.dtype in wrong_result_dtypes(own):
         dtype = first.dtype
     if dtype is None and not own.has_too_many_dimensions(args, kwargs):
         return None
@@ -80,31 +80,15 @@ def way_for(
 
 @functools.cache
 def way_for_dtype(operator: Any, dtype: torch.dtype) -> Way:
+    """The first way in `_WAYS` that suits the operator and the dtype that the card refuses."""
     own, family = rules.of(operator.name()), family_of(operator.name())
-    is_integer = not dtype.is_floating_point and not dtype.is_complex
-    if family == "matmul_backward":
-        return _matmul_backward
-    if family == "repeat_interleave":
-        return _repeat_by_index
-    if family.startswith("_foreach"):
-        return _tensor_by_tensor
-    if family == "_local_scalar_dense":
-        return _read_on_the_host
-    if is_integer and family in ("ceil", "trunc", "round") and "decimals" not in own.name:
-        return _unchanged
-    if dtype.is_complex and family in MOVERS:
-        return _by_parts
-    if dtype is torch.complex64 and family == "abs":
-        return _magnitude
-    if dtype is torch.complex64 and family == "linalg_vector_norm":
-        return _norm_of_magnitudes
-    if dtype is torch.complex64 and family in (*_TWO_FACTORS, *_ADDED_PRODUCTS):
-        return _product_by_parts
-    if _wider(own, dtype) and (not is_integer or family in _KEEP_THE_RANGE):
-        return _widened
-    if not is_integer and family in MOVERS and _BITS.get(dtype.itemsize) not in (None, *own.refused):
-        return _as_bits
-    return on_cpu
+    family = "_foreach" if family.startswith("_foreach") else family
+    suitable = (way for way, families, takes in _WAYS if (families is None or family in families) and takes(own, dtype))
+    return next(suitable, on_cpu)
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and not dtype.is_complex
 
 
 def _wider(own: rules.OperatorRules, dtype: torch.dtype) -> torch.dtype | None:
@@ -214,7 +198,8 @@ def _product_by_parts(call: OperatorCall, dtype: torch.dtype) -> Any:
     product = _joined(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
     if added:
         product = product * call.arguments.get("alpha", 1)
-        if beta := call.arguments.get("beta", 1):  # With beta = 0, NaN in the added tensor is ignored.
+        beta = call.arguments.get("beta", 1)
+        if beta:  # With beta = 0, NaN in the added tensor is ignored.
             product = product + added[0].expand_as(product) * beta
     return finish_with(call, product)
 
@@ -306,3 +291,24 @@ def _drawing_from(call: OperatorCall, card: Any) -> Iterator[None]:
     with generators.borrowed(torch.device("cpu")) as generator:
         generator.manual_seed(int(seed))
         yield
+
+
+# Each row is a way, the operators that it serves (None for all), and a test of the operator's rules and the dtype.
+_WAYS: tuple[tuple[Way, Collection[str] | None, Callable[[rules.OperatorRules, torch.dtype], object]], ...] = (
+    (_matmul_backward, ["matmul_backward"], lambda own, dtype: True),
+    (_repeat_by_index, ["repeat_interleave"], lambda own, dtype: True),
+    (_tensor_by_tensor, ["_foreach"], lambda own, dtype: True),
+    (_read_on_the_host, ["_local_scalar_dense"], lambda own, dtype: True),
+    (_unchanged, ["ceil", "trunc", "round"], lambda own, dtype: _is_integer(dtype) and "decimals" not in own.name),
+    (_by_parts, MOVERS, lambda own, dtype: dtype.is_complex),
+    (_magnitude, ["abs"], lambda own, dtype: dtype is torch.complex64),
+    (_norm_of_magnitudes, ["linalg_vector_norm"], lambda own, dtype: dtype is torch.complex64),
+    (_product_by_parts, [*_TWO_FACTORS, *_ADDED_PRODUCTS], lambda own, dtype: dtype is torch.complex64),
+    (_widened, _KEEP_THE_RANGE, _wider),
+    (_widened, None, lambda own, dtype: not _is_integer(dtype) and _wider(own, dtype)),
+    (
+        _as_bits,
+        MOVERS,
+        lambda own, dtype: not _is_integer(dtype) and _BITS.get(dtype.itemsize) not in (None, *own.refused),
+    ),
+)
