@@ -1,26 +1,24 @@
-"""The private parts of torch and CPython that we call. Those that a patch replaces are named by that patch."""
+"""The private parts of torch that we call. Those that a patch replaces are named by that patch."""
 
 from __future__ import annotations
 
-import ctypes
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
+import torch.utils._device
 from torch.utils import _pytree
 
 from npu_compat.core.edits import Edits
-from npu_compat.core.table import Lost
+from npu_compat.torch_internals import cpython
 
 _C: Any = torch._C
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
-_IMMUTABLE_TYPE = 1 << 8
-_FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # Of tp_flags in a type object.
 
 subclasses_as_plain_tensors = _C.DisableTorchFunctionSubclass
+no_torch_function, in_function_mode = _C.DisableTorchFunction, _C._is_torch_function_mode_enabled
 no_autocast = _C._DisableAutocast
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
@@ -35,24 +33,11 @@ def original_attribute(cls: type, name: str) -> Any:
     return getattr(attribute, "__wrapped__", attribute)
 
 
-@contextmanager
-def _writable(cls: type) -> Iterator[None]:
-    flags = ctypes.c_ulong.from_address(id(cls) + _FLAGS_OFFSET)
-    if flags.value != cls.__flags__:
-        raise Lost(f"this Python lays out its types differently, so {cls.__name__} cannot be changed safely")
-    immutable = flags.value & _IMMUTABLE_TYPE
-    flags.value &= ~_IMMUTABLE_TYPE
-    try:
-        yield
-    finally:
-        flags.value |= immutable
-
-
 def set_on_c_class(edits: Edits, cls: type, name: str, value: object) -> None:
     """Set an attribute of a class written in C, which stays the same class."""
 
     def put(attribute: object) -> None:
-        with _writable(cls):
+        with cpython.writable(cls):
             delattr(cls, name) if attribute is None else setattr(cls, name, attribute)
 
     original = vars(cls).get(name)
@@ -61,16 +46,15 @@ def set_on_c_class(edits: Edits, cls: type, name: str, value: object) -> None:
 
 
 def wrap_builtin(edits: Edits, module: ModuleType, name: str, wrapper_of: Callable[[Any], Callable[..., Any]]) -> None:
-    """Wrap one of torch's C functions so that pickling, TorchScript and ``with torch.device()`` still know it."""
+    """Wrap one of torch's C functions in a builtin that TorchScript and ``with torch.device()`` know as well."""
     from torch.jit import _builtins
-    from torch.utils._device import _device_constructors
 
-    _device_constructors()  # torch caches this set at its first call, and it must hold the unwrapped functions.
+    # torch caches this set at its first call, and it must hold the unwrapped functions.
+    torch.utils._device._device_constructors()
     original = getattr(module, name)
     operator = _builtins._find_builtin(original)
-    edits.wrap(module, name, wrapper_of)
-    wrapper = getattr(module, name)
-    wrapper.__module__, wrapper.__name__, wrapper.__qualname__ = module.__name__, name, name
+    wrapper = cpython.as_builtin(wrapper_of(original), module.__name__, name, original.__doc__)
+    edits.set(module, name, wrapper)
     edits.set_item(WRAPPED_BUILTINS, wrapper, original)
     if operator:
         edits.set_item(_builtins._get_builtin_table(), id(wrapper), operator)
@@ -87,6 +71,12 @@ def wrap_tensor_method(edits: Edits, name: str, wrapper_of: Callable[[Any], Call
     if original in allowed:
         allowed.append(wrapper)
         edits.on_undo(lambda: allowed.remove(wrapper))
+
+
+def default_device_type() -> str:
+    """That of `set_default_device` or ``with device:``. torch's own getter may start a card, or miss the second."""
+    device = torch.utils._device.CURRENT_DEVICE
+    return "cpu" if device is None else device.type
 
 
 def clear_default_device() -> None:

@@ -22,6 +22,7 @@ from npu_compat.emulator import counters
 from npu_compat.patches.devices.names import npu_name
 from npu_compat.patches.devices.translation import translate_parameters
 from npu_compat.torch_internals import torch_private
+from npu_compat.torch_internals import torch_private
 from support import close, on_card
 
 SECOND_CARD = {
@@ -72,6 +73,7 @@ def test_no_builtin_that_documents_a_device_is_left_out():
         for owner in (torch, torch.fft, torch.linalg, torch.special, torch.sparse)
         for name, function in vars(owner).items()
         if isinstance(function, BuiltinFunctionType) and "device=" in (function.__doc__ or "").strip().split("\n\n")[0]
+        if function not in torch_private.WRAPPED_BUILTINS
     ]
     missed += [
         name

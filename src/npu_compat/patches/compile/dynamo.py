@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch_npu
-from torch._dynamo import trace_rules
+from torch._dynamo import eval_frame, trace_rules
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -22,13 +22,18 @@ from torch._dynamo.variables.misc import PythonModuleVariable
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.devices.names import Alias
-from npu_compat.torch_internals.torch_private import WRAPPED_METHODS
+from npu_compat.torch_internals.torch_private import WRAPPED_BUILTINS, WRAPPED_METHODS
 
 
 def apply(edits: Edits) -> None:
     # Under a torch function mode, as in transformers' masks, dynamo meets our wrappers and what they hide.
     methods = trace_rules.get_tensor_method.__wrapped__
     edits.set(trace_rules, "get_tensor_method", functools.cache(lambda: methods().union(*WRAPPED_METHODS.items())))
+    # Where a function is left to run eagerly, dynamo would compile each wrapper that it calls as a graph of its own.
+    builtins: list[Any] = list(WRAPPED_BUILTINS)
+    operator_calls = (torch._ops.OpOverload.__call__, torch._ops.OpOverloadPacket.__call__)
+    for wrapper in (*WRAPPED_METHODS, *(builtin.__self__.func for builtin in builtins), *operator_calls):
+        eval_frame.skip_code(wrapper.__code__)
     # Dynamo's rules name torch's functions and cache the objects, which may be the ones from before our patches.
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
