@@ -10,6 +10,12 @@ PATCHES: tuple[Patch, ...] = (
         "An operator that the card refuses in some dtype or rank goes another way. A cast to float64 gives float64.",
     ),
     Patch(
+        "direct-calls",
+        "torch",
+        "patches.operators.direct_calls:apply",
+        'A direct call of `torch.ops.aten`, as in an exported program, takes `device="cuda"` and every dtype.',
+    ),
+    Patch(
         "pooling-indices",
         "torch",
         "patches.operators.pooling:apply",

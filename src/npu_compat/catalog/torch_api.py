@@ -115,7 +115,7 @@ PATCHES: tuple[Patch, ...] = (
         "torchscript",
         "torch",
         "patches.compile.torchscript:apply",
-        "A CUDA device that is written into scripted code, or into a model traced on a GPU, means the NPU.",
+        "In TorchScript too, a CUDA device means the NPU, `is_cuda` is true there, and float64 stays float64.",
     ),
     Patch(
         "portable-files",

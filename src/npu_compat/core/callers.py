@@ -47,6 +47,21 @@ def sees_cuda() -> bool:
         return False
 
 
+def module_above_ours(frame: FrameType) -> str:
+    """The name of the innermost module, from `frame` outwards, that is not the layer's."""
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))
+
+
+def file_sees_cuda(file: str) -> bool:
+    """Whether the code in this source file is application code. TorchScript knows its code only by file."""
+    # Asking a lazy module for an attribute would load it.
+    modules = [object.__getattribute__(sys.modules[name], "__dict__") for name in _native if sys.modules.get(name)]
+    folders = [folder for module in modules for folder in module.get("__path__", ())]
+    return not file.startswith(tuple(os.path.join(folder, "") for folder in folders))
+
+
 def package_outside_torch(frame: FrameType | None) -> str | None:
     """The top-level package of the innermost code, from `frame` outwards, that is not torch's, Python's or ours."""
     while frame is not None:

@@ -1,7 +1,9 @@
 """Operators in the dtypes that a card refuses, against the CPU."""
 
+import io
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_compat
+from npu_compat.ascend import rules
 from npu_compat.core.routes import FallbackWarning
+from npu_compat.patches.operators import rare_tensors
+from npu_compat.torch_internals import registry
 from support import on_card, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:npu_compat")
@@ -106,22 +111,38 @@ def test_casts_keep_every_digit():
     assert torch.nn.Linear(1, 1).cuda().to(torch.double).weight.dtype == torch.double
 
 
-def test_matrix_products_are_untouched_until_float64_reaches_a_card():
+def test_ordinary_tensors_on_the_card_switch_on_no_guard():
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    weight.int()  # GradScaler keeps a count in int32.
+    before = registry.owners()
+    mean = torch.tensor(np.mean([1.0, 2.0]))
+    torch.ones(2, 2, dtype=torch.double) * 1j, weight * mean, torch.where(weight > 0, weight, mean)
+    scaler = torch.amp.GradScaler("cuda")
+    scaler.scale(weight.sum()).backward()
+    scaler.step(torch.optim.AdamW([weight]))
+    assert registry.owners() == before
+    assert not any(name in ("aten::mm", "aten::matmul", "aten::tanh") for name, _ in before)
+
+
+def test_float64_as_the_default_dtype():
     python("""
         import npu_compat, torch
-        def kernels():
-            return [torch._C._dispatch_dump(f"aten::{name}") for name in ("mm", "matmul", "tanh", "silu", "mul.Tensor")]
-        before = kernels()
-        torch.ones(2, 2, dtype=torch.double), torch.ones(2, device="cuda").int()
-        weight = torch.ones(2, device="cuda", requires_grad=True)
-        scaler = torch.amp.GradScaler("cuda")
-        scaler.scale(weight.sum()).backward()
-        scaler.step(torch.optim.AdamW([weight]))
-        assert kernels() == before
         torch.set_default_dtype(torch.double)
         with torch.device("cuda"):
             assert torch.mm(torch.eye(2), torch.eye(2)).is_cuda
     """)
+
+
+def test_the_constants_agree_with_the_table():
+    assert rules.of("tanh").refused >= rare_tensors.FLOAT8 == rules.of("no such operator").refused
+    assert min(int(row.result) for row in rules.all_rows() if row.rule == "dimensions") == rare_tensors.PLAIN_RANK + 1
+
+
+def test_a_large_float64_tensor_is_reported():
+    torch.ones(8, device="cuda").double() * 2
+    assert npu_compat.report()["fallbacks"] == []
+    torch.ones(256, 256, device="cuda").double() * 2
+    assert [(each["what"], each["count"]) for each in npu_compat.report()["fallbacks"]] == [("large float64 tensor", 2)]
 
 
 def test_float64_from_a_safetensors_file(tmp_path):
@@ -173,29 +194,58 @@ ARISING = """
     torch.compile(lambda x: x.double().tanh(), backend="aot_eager", fullgraph=True)(ints)
     torch.fft.fft(ints.float())
     torch.polar(ints.float(), ints.float())
+    torch.exp(1j * ints)
+    ints * np.exp(1j)
+    ints + 1j
+    ints - 1j
+    1j - ints
+    ints / 1j
+    1j / ints
+    ints**1j
+    1j**ints
+    torch.mul(ints, 1j)
+    ints.add(1j)
+    ints * torch.tensor(1j)
+    torch.where(ints > 1, 1j, 0)
+    torch.full((2, 2), 1j, device="cuda")
+    torch.randn_like(torch.ones(2, 2, dtype=torch.cfloat), device="cuda")
+    ints / torch.from_numpy(np.ones(3)).sum()
+    torch.linalg.norm(ints.float()[None], dim=0, dtype=torch.double)
+    torch.ops.aten._to_copy.default(ints, dtype=torch.double)
+    torch.ops.aten.to(ints, torch.double)
+    torch.ops.aten.mul.Tensor(ints, 1j)
+    torch.ops.aten.ones([2, 2], dtype=torch.cfloat, device="cuda")
+    ints.type("torch.npu.DoubleTensor")
+    ints.cpu().double().npu()
+    torch.from_dlpack(ints.cpu().double()).to(0)
 """
 
 
-def test_a_rare_dtype_works_however_it_arose():
-    """Each in a process of its own, since the first such tensor switches the guards on for good."""
-    source = f"""
-        import io, npu_compat, torch, torch._dynamo, recorder
-        def fault(expression):
-            saved, ints = io.BytesIO(), torch.tensor([[1, 2], [3, 4]]).cuda()
-            torch.save(torch.eye(2).double(), saved)
-            saved.seek(0)
-            try:
-                x = eval(expression)
-                assert x.dtype in (torch.double, torch.cfloat) and x.is_cuda
-                torch.testing.assert_close((x @ x).tanh().cpu(), (x.cpu() @ x.cpu()).tanh())
-            except Exception as error:
-                return repr(error)
-            return ""
-        for expression in {list(map(str.strip, ARISING.strip().splitlines()))}:
-            if (found := recorder.each_in_a_child(fault, [expression])) != [""]:
-                print(expression, found)
-    """
-    assert python(source).stdout == ""
+@pytest.mark.parametrize("expression", [line.strip() for line in ARISING.strip().splitlines()])
+def test_the_first_tensor_of_a_rare_dtype_works_however_it_arose(expression):
+    saved = io.BytesIO()
+    torch.save(torch.eye(2).double(), saved)
+    saved.seek(0)
+    x = eval(expression, globals(), {"ints": torch.tensor([[1, 2], [3, 4]]).cuda(), "saved": saved})
+    assert x.dtype in (torch.double, torch.cfloat) and x.is_cuda
+    torch.testing.assert_close(x.mm(x).log1p().cpu(), x.cpu().mm(x.cpu()).log1p(), rtol=1e-4, atol=1e-4)
+
+
+HIGH_RANKS = {
+    "a factory": lambda x: torch.ones([2] * 9, device=x.device),
+    "a method's factory": lambda x: x.new_full((2,) * 9, 3.0),
+    "sizes by name": lambda x: torch.ones(size=(2,) * 9, device=x.device),
+    "unsqueeze": lambda x: x.unsqueeze(0).unsqueeze(0),
+    "stack": lambda x: torch.stack([torch.stack([x, x])] * 2),
+    "None after broadcasting": lambda x: (x[None] - x[:, None])[None],
+}
+
+
+@pytest.mark.parametrize("name", HIGH_RANKS)
+def test_the_first_tensor_of_a_high_rank_works_however_it_arose(name):
+    x = torch.randn([2] * 5)
+    host, card = HIGH_RANKS[name](x), HIGH_RANKS[name](x.cuda())
+    torch.testing.assert_close((card @ card).cpu(), host @ host)
 
 
 def leaves_the_card():

@@ -11,7 +11,7 @@ from npu_compat.core.callers import sees_cuda
 from npu_compat.core.edits import Edits
 from npu_compat.patches.devices.names import Alias
 from npu_compat.patches.devices.translation import to_npu
-from npu_compat.patches.operators import guards
+from npu_compat.patches.operators import rare_tensors
 from npu_compat.torch_internals import torch_private
 
 _CUDA_PREFIX, _NPU_PREFIX = "torch.cuda.", "torch.npu."
@@ -21,7 +21,7 @@ class _TensorType(type):
     npu_type: Any
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return guards.notice(cls.npu_type(*args, **{name: to_npu(value) for name, value in kwargs.items()}))
+        return rare_tensors.record(cls.npu_type(*args, **{name: to_npu(value) for name, value in kwargs.items()}))
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, cls.npu_type)
@@ -56,9 +56,9 @@ def _type(original: Callable[..., Any]) -> Callable[..., Any]:
         if npu_type := _npu_type(dtype):
             device = self.device if self.device.type == "npu" else "npu"
             return self.to(device, npu_type.dtype, non_blocking, **kwargs)
-        if dtype is torch.float64 or dtype in guards.UNSEEN:
+        if dtype is torch.float64 or dtype in rare_tensors.WATCHED:
             return self.to(dtype, non_blocking, **kwargs)
-        return original(self, dtype, non_blocking, **kwargs)
+        return rare_tensors.record(original(self, dtype, non_blocking, **kwargs))
 
     return type_
 

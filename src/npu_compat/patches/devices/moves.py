@@ -16,7 +16,7 @@ from npu_compat.patches.devices.translation import (
     translate_parameters,
     translating_all,
 )
-from npu_compat.patches.operators import channels_last, copies, guards
+from npu_compat.patches.operators import channels_last, rare_tensors
 from npu_compat.torch_internals import torch_private
 from npu_compat.torch_internals.cards import on_card
 
@@ -38,7 +38,7 @@ def apply(edits: Edits) -> None:
 
 def _to(original: Callable[..., Any]) -> Callable[..., Any]:
     npu_of, tensor_type, dtype_type, float64 = NPU_OF.get, torch.Tensor, torch.dtype, torch.float64
-    unseen, rank = guards.UNSEEN, guards.PLAIN_RANK
+    watched, rank = rare_tensors.WATCHED, rare_tensors.PLAIN_RANK
     is_usual = frozenset({"device", "dtype", "non_blocking"}).issuperset
 
     # Models call this in every layer, so the usual cases make no further call.
@@ -49,17 +49,17 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
         elif kind is str:
             target = npu_of(target, target)
         elif kind is dtype_type:
-            if rest or kwargs or target is float64 or target in unseen:
+            if rest or kwargs or target is float64 or target in watched:
                 return _unusual_to(original, self, (target, *rest), kwargs)
         elif target is _NOT_GIVEN and type(device := kwargs.get("device")) is Device and is_usual(kwargs):
-            if kwargs.get("dtype") in unseen:
+            if kwargs.get("dtype") in watched:
                 return _unusual_to(original, self, (), kwargs)
             kwargs["device"] = npu_of(device_code(device), device)
             moved = original(self, **kwargs)
-            return moved if moved is self else guards.notice(moved)
+            return moved if moved is self else rare_tensors.record(moved)
         elif target is None or target is _NOT_GIVEN or target is float or isinstance(target, str):
             return _unusual_to(original, self, () if target is _NOT_GIVEN else (to_npu(target), *rest), kwargs)
-        if (rest and rest[0] in unseen) or (kwargs and kwargs.get("dtype") in unseen):
+        if (rest and rest[0] in watched) or (kwargs and kwargs.get("dtype") in watched):
             return _unusual_to(original, self, (target, *rest), kwargs)
         if not kwargs:
             moved = original(self, target, *rest) if rest else original(self, target)
@@ -67,8 +67,8 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
             moved = channels_last.call(original, (self, target, *rest), kwargs)
         else:
             moved = original(self, target, *rest, **kwargs)
-        if moved is not self and type(moved) is tensor_type and (moved.dtype in unseen or moved.ndim > rank):
-            guards.notice(moved)
+        if moved is not self and type(moved) is tensor_type and (moved.dtype in watched or moved.ndim > rank):
+            rare_tensors.record(moved)
         return moved
 
     return to
@@ -78,8 +78,8 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
     dtype = kwargs.get("dtype")
     for argument in args:
         dtype = argument if type(argument) is torch.dtype else dtype
-    if dtype in copies.FLOAT8 and on_card(tensor):  # The cast itself needs the guard.
-        guards.expect(dtype)
+    if dtype in rare_tensors.FLOAT8 and on_card(tensor):  # The cast itself needs the guard.
+        rare_tensors.expect(dtype)
     device = kwargs.get("device")
     if device is not None:
         kwargs["device"] = to_npu(device)
@@ -92,14 +92,14 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
         moved = channels_last.call(original, (tensor, *args), kwargs)
     else:
         moved = original(tensor, *args, **kwargs)
-    return moved if moved is tensor else guards.notice(moved)
+    return moved if moved is tensor else rare_tensors.record(moved)
 
 
 def _needs_its_device_named(tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """In a cast that names no device, torch_npu ignores `copy` and narrows float64 (its ToKernelNpu.cpp)."""
     after_device = args[1:] if args and args[0] is None else args
     dtype = after_device[0] if after_device else kwargs.get("dtype")
-    if (dtype is torch.float64 or dtype is float) and guards.is_on() and on_card(tensor):
+    if (dtype is torch.float64 or dtype is float) and rare_tensors.is_on() and on_card(tensor):
         return True
     return bool(kwargs.get("copy") or any(after_device[2:3])) and on_card(tensor)
 

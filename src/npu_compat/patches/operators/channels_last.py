@@ -9,6 +9,7 @@ import torch
 
 from npu_compat.core import routes
 from npu_compat.patches.devices.translation import to_npu
+from npu_compat.torch_internals import torch_private
 from npu_compat.torch_internals.cards import on_card
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
@@ -36,7 +37,7 @@ def may_reach_card(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
             return True
     if args and isinstance(args[0], torch.Tensor):
         return any(type(value) is int for value in (*args[1:2], kwargs.get("device")))
-    return type(kwargs.get("device")) is int or torch.get_default_device().type == "npu"
+    return type(kwargs.get("device")) is int or torch_private.default_device_type() == "npu"
 
 
 def _restride(tensor: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:

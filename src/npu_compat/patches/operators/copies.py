@@ -9,9 +9,8 @@ from torch import Tensor
 
 from npu_compat.ascend import rules
 from npu_compat.core import routes
+from npu_compat.patches.operators.rare_tensors import FLOAT8
 from npu_compat.torch_internals import capture
-
-FLOAT8 = frozenset(dtype for row in rules.rows_by_operator()[rules.EVERY] for dtype in row.dtypes)
 
 
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

@@ -14,6 +14,7 @@ from npu_compat.ascend import rules
 from npu_compat.core import routes
 from npu_compat.patches.operators import copies
 from npu_compat.patches.operators.calls import finish, finish_with, rerun, tensors_of
+from npu_compat.patches.operators.rare_tensors import FLOAT8
 from npu_compat.torch_internals import dispatcher, generators, torch_private
 from npu_compat.torch_internals.observers import OperatorCall
 
@@ -52,7 +53,7 @@ def wrong_result_dtypes(own: rules.OperatorRules) -> frozenset[torch.dtype]:
 def needed_for(name: str) -> frozenset[torch.dtype]:
     """The dtypes in which the operator needs another way. Neither CUDA nor the card multiplies integer matrices."""
     own = rules.of(name)
-    dtypes = (own.refused - copies.FLOAT8) | wrong_result_dtypes(own)
+    dtypes = (own.refused - FLOAT8) | wrong_result_dtypes(own)
     if family_of(name) in PRODUCTS:
         return frozenset(dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
     return dtypes
@@ -95,7 +96,7 @@ def _wider(own: rules.OperatorRules, dtype: torch.dtype) -> torch.dtype | None:
     """A dtype that holds each value of `dtype`, and that the operator takes."""
     candidates: tuple[torch.dtype, ...] = ()
     picks_pixels = dtype is torch.uint8 and "nearest" in own.name  # Those operators take no integers.
-    computes_in_float8 = dtype in copies.FLOAT8 and family_of(own.name) not in MOVERS
+    computes_in_float8 = dtype in FLOAT8 and family_of(own.name) not in MOVERS
     if dtype in (torch.float16, torch.bfloat16) or picks_pixels or computes_in_float8:
         candidates = (torch.float32,)
     elif dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32):
@@ -142,6 +143,11 @@ def _fill_value(call: OperatorCall, dtype: torch.dtype, convert: Callable[[Tenso
             torch.tensor(value, dtype=torch.complex128 if dtype.is_complex else torch.float64, device="cpu").to(dtype)
         ).item()
     }
+
+
+def _has_bits(own: rules.OperatorRules, dtype: torch.dtype) -> bool:
+    """Whether the operator takes an integer dtype of the same size."""
+    return not _is_integer(dtype) and _BITS.get(dtype.itemsize) not in (None, *own.refused)
 
 
 def _as_bits(call: OperatorCall, dtype: torch.dtype) -> Any:
@@ -212,8 +218,8 @@ def _read_on_the_host(call: OperatorCall, dtype: torch.dtype) -> Any:
     return call.arguments["self"].cpu().item()
 
 
-def _tensor_by_tensor(call: OperatorCall, dtype: torch.dtype | None = None) -> Any:
-    """torch's own loop over the tensors of a foreach operator."""
+def _generic_kernel(call: OperatorCall, dtype: torch.dtype | None = None) -> Any:
+    """torch's kernel for any device: a loop over the tensors of a foreach operator, or `fill_` for `ones`."""
     return OperatorCall(dispatcher.generic_form(call.operator), call.arguments).run()
 
 
@@ -246,7 +252,7 @@ def _in_fewer_dimensions(call: OperatorCall) -> Any:
     if family == "matmul_backward":
         return _matmul_backward(call)
     if family.startswith("_foreach"):
-        return _tensor_by_tensor(call)
+        return _generic_kernel(call)
     if family in ("clone", "contiguous"):
         return copies.cast(inputs[0], inputs[0].dtype)
     if family == "matmul" and min(tensor.dim() for tensor in inputs) > 1:
@@ -297,7 +303,7 @@ def _drawing_from(call: OperatorCall, card: Any) -> Iterator[None]:
 _WAYS: tuple[tuple[Way, Collection[str] | None, Callable[[rules.OperatorRules, torch.dtype], object]], ...] = (
     (_matmul_backward, ["matmul_backward"], lambda own, dtype: True),
     (_repeat_by_index, ["repeat_interleave"], lambda own, dtype: True),
-    (_tensor_by_tensor, ["_foreach"], lambda own, dtype: True),
+    (_generic_kernel, ["_foreach", "ones"], lambda own, dtype: True),
     (_read_on_the_host, ["_local_scalar_dense"], lambda own, dtype: True),
     (_unchanged, ["ceil", "trunc", "round"], lambda own, dtype: _is_integer(dtype) and "decimals" not in own.name),
     (_by_parts, MOVERS, lambda own, dtype: dtype.is_complex),
@@ -309,6 +315,6 @@ _WAYS: tuple[tuple[Way, Collection[str] | None, Callable[[rules.OperatorRules, t
     (
         _as_bits,
         MOVERS,
-        lambda own, dtype: not _is_integer(dtype) and _BITS.get(dtype.itemsize) not in (None, *own.refused),
+        _has_bits,
     ),
 )

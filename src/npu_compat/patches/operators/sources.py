@@ -1,4 +1,4 @@
-"""Reports the rare dtypes and ranks that arise elsewhere than in ``.to`` and the factories."""
+"""Wraps the functions, other than ``.to`` and the factories, whose result can have a rare dtype or rank."""
 
 from __future__ import annotations
 
@@ -10,77 +10,121 @@ from typing import Any
 import torch
 
 from npu_compat.core.edits import Edits
-from npu_compat.patches.operators import guards
+from npu_compat.patches.operators import rare_tensors
+from npu_compat.patches.operators.rare_tensors import PLAIN_RANK, WATCHED, record
 from npu_compat.torch_internals import torch_private
 from npu_compat.torch_internals.cards import on_card
+from npu_compat.torch_internals.torch_private import in_function_mode
 
+# Each of these names is wrapped in whichever of torch's modules has it, and as a method of Tensor.
 _TAKE_A_DTYPE = (
     "sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "norm", "vector_norm",
     "matrix_norm",
 )  # fmt: skip
-# By name, in whichever of torch's modules has it. A group of dtypes is reported by any one of them.
-_GIVE_A_DTYPE: dict[str, torch.dtype] = {
+GIVE_A_DTYPE: dict[str, torch.dtype] = {
     **dict.fromkeys(("complex", "polar", "view_as_complex", "stft", "eig", "eigvals"), torch.complex64),
     **{name: torch.complex64 for name in torch.fft.__all__ if name.endswith(("fft", "fft2", "fftn"))},
     "float_power": torch.float64,
 }
+# A complex number, or a float64 scalar on the CPU, can give its dtype to the result of these.
+_ARITHMETIC = ("add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "pow")
+_ADD_DIMENSIONS = ("unsqueeze", "unflatten", "unfold", "stack")
+_OPERATOR_METHODS = ("__add__", "__radd__", "__sub__", "__mul__", "__rmul__", "__truediv__")
 _CASTS = ("float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble", "chalf")
 
 
 def apply(edits: Edits) -> None:
-    guards.start(edits)
-    for name in (*_TAKE_A_DTYPE, *_GIVE_A_DTYPE):
-        wrapper_of = functools.partial(_expecting, dtype=_GIVE_A_DTYPE.get(name))
-        for module in (torch, torch.fft, torch.linalg, torch.special):
-            if isinstance(vars(module).get(name), BuiltinFunctionType):
-                torch_private.wrap_builtin(edits, module, name, wrapper_of)
-        if isinstance(getattr(torch.Tensor, name, None), MethodDescriptorType):
-            torch_private.wrap_tensor_method(edits, name, wrapper_of)
+    rare_tensors.start(edits)
+    edits.defer(functools.partial(_start_guards, edits))
+    for name in (*_TAKE_A_DTYPE, *GIVE_A_DTYPE):
+        _wrap_everywhere(edits, name, functools.partial(_expecting, dtype=GIVE_A_DTYPE.get(name)))
+    for name in (*_ARITHMETIC, *_ADD_DIMENSIONS):
+        _wrap_everywhere(edits, name, _recording)
     for name in ("view", "reshape", "permute", "expand"):
-        torch_private.wrap_tensor_method(edits, name, _reshaping)
+        _wrap_everywhere(edits, name, _reshaping)
+    for name in _OPERATOR_METHODS:
+        torch_private.wrap_tensor_method(edits, name, _operator_method)
+    # torch builds this method from the unwrapped `pow`. Its other Python operator methods call what is wrapped above.
+    as_operator = torch._tensor._handle_torch_function_and_wrap_type_error_to_not_implemented
+    torch_private.wrap_tensor_method(edits, "__pow__", lambda original: as_operator(torch.Tensor.pow))
     for name in _CASTS:
         torch_private.wrap_tensor_method(edits, name, _casting)
     torch_private.wrap_tensor_method(edits, "double", _double)
-    for name in ("bincount", "reshape", "permute", "unflatten"):
-        torch_private.wrap_builtin(edits, torch, name, _noticing)
-    for name in ("bincount", "unflatten", "unfold"):
-        torch_private.wrap_tensor_method(edits, name, _noticing)
     edits.wrap(torch, "stft", functools.partial(_expecting, dtype=torch.complex64))
     edits.wrap(torch, "set_default_dtype", _set_default_dtype)
-    guards.expect(torch.get_default_dtype())
+    rare_tensors.expect(torch.get_default_dtype())
+
+
+def _start_guards(edits: Edits) -> None:
+    from npu_compat.patches.operators import guards
+
+    guards.start(edits)
+
+
+def _wrap_everywhere(edits: Edits, name: str, wrapper_of: Callable[[Any], Callable[..., Any]]) -> None:
+    for module in (torch, torch.fft, torch.linalg, torch.special):
+        if isinstance(vars(module).get(name), BuiltinFunctionType):
+            torch_private.wrap_builtin(edits, module, name, wrapper_of)
+    method = getattr(torch.Tensor, name, None)
+    if isinstance(method, MethodDescriptorType) or name == "unflatten":
+        torch_private.wrap_tensor_method(edits, name, wrapper_of)
+
+
+# Models call the wrappers below in every layer, so their usual cases make no further call. A torch function
+# mode would see them read the result. It calls the wrapper again with itself switched off, and that call reads it.
 
 
 def _expecting(original: Callable[..., Any], dtype: torch.dtype | None) -> Callable[..., Any]:
-    unseen, dtype_type = guards.UNSEEN, torch.dtype
+    dtype_type = torch.dtype
 
-    # The report comes first, because the operator may itself go on to compute in that dtype.
+    # The dtype is recorded first, because the operator may itself go on to compute in it.
     def expecting(*args: Any, **kwargs: Any) -> Any:
         if kwargs or dtype or len(args) > 2:
             asked = dtype or kwargs.get("dtype") or (args[-1] if args and type(args[-1]) is dtype_type else None)
-            if asked in unseen and any(map(on_card, (*args, *kwargs.values()))):
-                guards.expect(asked)
+            if asked in WATCHED and any(map(on_card, (*args, *kwargs.values()))):
+                rare_tensors.expect(asked)
         return original(*args, **kwargs)
 
     return expecting
 
 
-def _reshaping(original: Callable[..., Any]) -> Callable[..., Any]:
-    unseen, rank, tensor_type = guards.UNSEEN, guards.PLAIN_RANK, torch.Tensor
+def _recording(original: Callable[..., Any]) -> Callable[..., Any]:
+    tensor_type = torch.Tensor
 
-    # Models call these in every layer, so the usual case makes no further call.
-    def reshaping(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args and not kwargs and type(args[0]) is int and len(args) <= rank:
-            return original(self, *args)
-        made = original(self, *args, **kwargs)
-        if type(made) is tensor_type and (made.ndim > rank or made.dtype in unseen):
-            guards.notice(made)
+    def recording(*args: Any, **kwargs: Any) -> Any:
+        made = original(*args, **kwargs)
+        if type(made) is tensor_type and not in_function_mode() and (made.dtype in WATCHED or made.ndim > PLAIN_RANK):
+            record(made)
         return made
+
+    return recording
+
+
+def _operator_method(original: Callable[..., Any]) -> Callable[..., Any]:
+    tensor_type = torch.Tensor
+
+    def operator_method(self: torch.Tensor, other: Any) -> Any:
+        made = original(self, other)
+        if type(made) is tensor_type and not in_function_mode() and (made.dtype in WATCHED or made.ndim > PLAIN_RANK):
+            record(made)
+        return made
+
+    return operator_method
+
+
+def _reshaping(original: Callable[..., Any]) -> Callable[..., Any]:
+    recording = _recording(original)
+
+    def reshaping(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and 1 < len(args) <= PLAIN_RANK + 1 and type(args[1]) is int:
+            return original(*args)
+        return recording(*args, **kwargs)
 
     return reshaping
 
 
 def _casting(original: Callable[..., Any]) -> Callable[..., Any]:
-    unseen, tensor_type = guards.UNSEEN, torch.Tensor
+    tensor_type = torch.Tensor
 
     def casting(self: torch.Tensor, **kwargs: Any) -> Any:
         if not kwargs:
@@ -89,21 +133,17 @@ def _casting(original: Callable[..., Any]) -> Callable[..., Any]:
             made = torch.Tensor.to(original(self), **kwargs)
         else:
             made = original(self, **kwargs)
-        if made is not self and type(made) is tensor_type and made.dtype in unseen:
-            guards.notice(made)
+        if made is not self and type(made) is tensor_type and made.dtype in WATCHED:
+            record(made)
         return made
 
     return casting
 
 
-def _noticing(original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: guards.notice(original(*args, **kwargs))
-
-
 def _double(original: Callable[..., Any]) -> Callable[..., Any]:
     def double(self: torch.Tensor, **kwargs: Any) -> Any:
         if on_card(self):  # torch_npu gives float32 unless the device is named too.
-            return guards.notice(torch.Tensor.to(self, self.device, torch.float64, **kwargs))
+            return torch.Tensor.to(self, self.device, torch.float64, **kwargs)
         return original(self, **kwargs)
 
     return double
@@ -112,6 +152,6 @@ def _double(original: Callable[..., Any]) -> Callable[..., Any]:
 def _set_default_dtype(original: Callable[..., None]) -> Callable[..., None]:
     def set_default_dtype(d: torch.dtype) -> None:
         original(d)
-        guards.expect(d)
+        rare_tensors.expect(d)
 
     return set_default_dtype
