@@ -22,7 +22,6 @@ from npu_compat.emulator import counters
 from npu_compat.patches.devices.names import npu_name
 from npu_compat.patches.devices.translation import translate_parameters
 from npu_compat.torch_internals import torch_private
-from npu_compat.torch_internals import torch_private
 from support import close, on_card
 
 SECOND_CARD = {
