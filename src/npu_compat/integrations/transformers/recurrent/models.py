@@ -7,10 +7,10 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import CellType, ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from npu_compat import standins
 from npu_compat.core.edits import Edits
@@ -44,16 +44,33 @@ def _serve_functions(edits: Edits, modeling: ModuleType) -> bool:
     found = _DECORATED.findall(inspect.getsource(modeling))
     if not found or any(kernel not in functions.BY_NAME for kernel, _, _ in found):
         return False
-    names = [name for _, _, name in found]
+    served = {name: namespace[name] for _, _, name in found if name in namespace}
 
     def is_intact() -> bool:
-        return all(hasattr(namespace[name], "_npu_compat_route") for name in names)
+        return all(namespace[name] is function for name, function in served.items())
 
     for kernel, package, name in found:
-        if name in namespace and not hasattr(namespace[name], "_npu_compat_route"):
-            ours = functions.BY_NAME[kernel]
-            edits.set(modeling, name, _routed(namespace[name], ours, package == "fla" and _has_real_fla(), is_intact))
+        if name not in served:
+            continue
+        # With the `kernels` package the name is a module, which pickles by that name and tries Hub kernels first.
+        cell = _cell_of_function(served[name]) if isinstance(served[name], nn.Module) else None
+        theirs = served[name] if cell is None else cell.cell_contents
+        if hasattr(theirs, "_npu_compat_route"):
+            continue
+        route = _routed(theirs, functions.BY_NAME[kernel], package == "fla" and _has_real_fla(), is_intact)
+        if cell is None:
+            edits.set(modeling, name, route)
+            served[name] = route
+        else:
+            cell.cell_contents = route
+            edits.on_undo(functools.partial(setattr, cell, "cell_contents", theirs))
     return True
+
+
+def _cell_of_function(wrapper: nn.Module) -> CellType | None:
+    """Where the `kernels` package keeps the function that it has wrapped in a module."""
+    forward: Any = type(wrapper).forward
+    return dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)).get("func")
 
 
 def _has_real_fla() -> bool:
