@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import modeling_flash_attention_utils as helpers
 
-from dense_attention import band, boundaries, dense, packed_mask
+from dense_attention import band, boundaries, dense, in_one_pass, packed_mask
 from npu_compat.core import routes
 from npu_compat.emulator import counters
 from support import close, python
@@ -38,8 +38,8 @@ def test_a_padding_mask_is_read_once_and_gives_zeros_at_the_padding():
     mask = keep.to("cuda")
     close(call(qkv, mask), reference(qkv, band(6, 6, True) & keep.bool()[:, None, None]) * keep[..., None, None], 1e-2)
     counters().reset()
-    call(qkv, mask)
-    assert counters().calls["host_sync"] == 1  # That of the output.
+    in_one_pass(lambda: [call(qkv, mask) for _ in range(3)])
+    assert counters().calls["host_sync"] == 1 + 3  # The mask, and each output.
     mask[1, 3] = 0
     assert not call(qkv, mask)[1, 3].any()
 

@@ -116,6 +116,34 @@ def test_a_mask_of_the_callers_own_is_not_cut_by_positions():
     close(together(fused, [7, 9], attention_mask=mask.to("cuda")), expected, 2e-4)
 
 
+def test_a_dense_mask_that_is_edited_between_layers():
+    """Token pruning hides keys from the later layers in this way. An inference tensor counts no writes."""
+    eager, fused = causal_twins("Llama", "npu_fused")
+
+    def prune(layer, args, kwargs):
+        kwargs["attention_mask"][..., 3:6] = -torch.inf
+
+    outputs = []
+    for model, device in ((eager, "cpu"), (fused, "cuda")):
+        model.model.layers[1].register_forward_pre_hook(prune, with_kwargs=True)
+        with torch.inference_mode():
+            outputs.append(model(text().to(device), torch.full((1, 1, 16, 16), -torch.inf).triu(1).to(device))[0])
+    close(outputs[1], outputs[0], 2e-4)
+
+
+def test_a_mask_made_ahead_keeps_the_padding_of_that_moment():
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    eager, fused = causal_twins("Llama", "npu_fused")
+    keep = torch.arange(16)[None] > 3
+    buffer, places = keep.cuda(), torch.arange(16, device="cuda")
+    mask = ALL_MASK_ATTENTION_FUNCTIONS["npu_fused"](
+        batch_size=1, cache_position=places, kv_length=16, attention_mask=buffer
+    )
+    buffer.fill_(True)
+    close(fused(text().cuda(), mask)[0][:, 4:], eager(text(), keep)[0][:, 4:], 2e-4)
+
+
 def test_positions_may_be_positional():
     eager, fused = causal_twins("Llama", "npu_fused")
     close(fused.model(text().cuda(), None, positions([7, 9]).cuda())[0], apart(eager.model, [7, 9]), 2e-4)

@@ -27,9 +27,9 @@ def install(edits: Edits, model_class: Any) -> None:
         if tracing.is_tracing_one_graph():
             return _in_one_graph(ModelCall(self, given, TRACED[-1] if TRACED else None), run, args, kwargs)
         call = ModelCall(self, given, model_call.current())
+        _check_static_cache(self, given.get("past_key_values"))
         output = model_call.within(call, run, *args, **kwargs)
         mixing.check(call)
-        _announce_an_unmasked_static_cache(self, given.get("past_key_values"))
         return output
 
     edits.set(model_class, "__call__", __call__)
@@ -82,10 +82,12 @@ def _note_sample_ids(config: object, sample_ids: torch.Tensor) -> None:
 
 
 @tracing.never_traced
-def _announce_an_unmasked_static_cache(model: Any, cache: object) -> None:
+def _check_static_cache(model: Any, cache: object) -> None:
     """Under flash-attn, a model that builds its own mask passes none, so the unused part of the cache is attended."""
     is_static = getattr(cache, "is_compileable", False)
     if is_static and model.config._attn_implementation == FLASH and hasattr(model, "_update_causal_mask"):
         name = model.config.model_type
-        why = f'under "{FLASH}", {name} attends to the unused part of a static cache, as on CUDA. Use "{FUSED}".'
+        if model_call.ASKED_FOR_FUSED in vars(model):
+            raise ValueError(f'{name} would attend to the unused part of a static cache. Use "sdpa" or another cache.')
+        why = f'under "{FLASH}", {name} attends to the unused part of a static cache, as on CUDA. "sdpa" does not.'
         routes.fallback("wrong", f"{name} static cache", why)

@@ -128,7 +128,7 @@ def _given_mask(mask: Tensor, shape: Shape, samples: PreparedMask | None) -> Ten
     mask = mask[(None,) * (4 - mask.ndim)][..., : shape.keys]
     fits = mask.ndim == 4 and all(n in (1, size) for n, size in zip(mask[:, 0].shape, shape, strict=True))
     if fits and mask.is_floating_point() and not mask.requires_grad:
-        found = dense_masks.recognise(mask, shape, model_call.current())
+        found = dense_masks.recognise(mask, shape)
         if found.prepared is not None:
             return found.prepared if samples is None else _both(found.prepared, samples)
         mask = mask if found.visible is None else found.visible

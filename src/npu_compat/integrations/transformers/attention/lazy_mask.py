@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from npu_compat.integrations.transformers.attention.mask_request import MaskRequest
-from npu_compat.torch_internals import torch_private
+from npu_compat.torch_internals import capture, torch_private
 
 _ABOUT_THE_TENSOR = frozenset(
     {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "nelement", "element_size"}
@@ -43,7 +43,7 @@ class LazyMask(torch.Tensor):
 
     def dense(self) -> torch.Tensor:
         if self._dense is None:
-            with torch.inference_mode(False):  # An inference tensor would count no edits.
+            with capture.filling_a_cache():
                 hidden = ~self.request.visible().to(self.device)
                 zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
                 self._dense = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)

@@ -58,4 +58,5 @@ def _padding_mask(arguments: dict[str, Any]) -> torch.Tensor | None:
     if padding is None or key_mask.all():
         return None
     kept = padding[:, key_offset : key_offset + keys]
-    return host_copies.with_known_values(kept, key_mask[:, : kept.shape[1]])
+    with torch.inference_mode(False):  # An inference tensor would hide a layer's edits.
+        return host_copies.with_known_values(kept, key_mask[:, : kept.shape[1]])

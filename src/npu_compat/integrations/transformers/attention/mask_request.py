@@ -35,6 +35,11 @@ class MaskRequest:
         from transformers.masking_utils import causal_mask_function
 
         self._arguments = arguments = {"mask_function": causal_mask_function, **arguments}
+        self.call = model_call.current()
+        if self.call is None:  # The caller may refill its buffers before a model reads this mask.
+            for name in ("attention_mask", "cache_position"):
+                if arguments.get(name) is not None:
+                    arguments[name] = arguments[name].clone()
         self.tree = mask_rules.parse(arguments["mask_function"])
         self.padding: torch.Tensor | None = arguments.get("attention_mask")
         self.key_offset = int(arguments.get("kv_offset", 0))
@@ -49,7 +54,6 @@ class MaskRequest:
             length, self.device = len(self._place), self._place.device
         self.shape = key_ranges.Shape(int(arguments["batch_size"]), int(length), int(arguments["kv_length"]))
         self.dtype: torch.dtype = arguments.get("dtype", torch.float32)
-        self.call = model_call.current()
         self._prepared: dict[tuple[HostCopy | None, ...], PreparedMask] = {}
         self._host: dict[int, Array] | None = None
         _unread[id(self)] = self
