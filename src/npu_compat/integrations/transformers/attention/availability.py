@@ -18,12 +18,14 @@ def answer(edits: Edits) -> None:
     def stand_in_first(minimum: str | None) -> Callable[[Any], Callable[..., bool]]:
         def wrapper_of(original: Any) -> Callable[..., bool]:
             def check(*args: Any, **kwargs: Any) -> bool:
-                if not is_on or (found := _stand_in_version()) is None:
+                found = _stand_in_version() if is_on else None
+                if found is None:
                     return bool(original(*args, **kwargs))
                 wanted = minimum or (args[0] if args else kwargs["library_version"])
                 return bool(checks.version.parse(found) >= checks.version.parse(wanted))
 
-            vars(check).update({name: getattr(original, name) for name in ("cache_clear",) if hasattr(original, name)})
+            if hasattr(original, "cache_clear"):
+                vars(check)["cache_clear"] = original.cache_clear
             return check
 
         return wrapper_of

@@ -68,9 +68,10 @@ def _on_the_engine(original: Callable[..., Any], helpers: ModuleType, is_on: lis
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         layer = kwargs.pop(LAYER_KEYWORD, None)
-        # The original runs on the flash_attn stand-in: as right, but it reads from the card in every layer.
+        # The original gives the same result on the flash_attn stand-in, but reads from the card in every layer.
         if not is_on or kwargs.get("block_table") is not None or is_hooked():
-            if (call := model_call.current()) and any(kwargs.get(name) is not None for name in Packing._fields):
+            call = model_call.current()
+            if call is not None and any(kwargs.get(name) is not None for name in Packing._fields):
                 call.note_packed_attention()
             return original(*args, **kwargs)
         given = signature.bind(*args, **kwargs).arguments

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from npu_compat.attention import checks, dense_masks, engine
 from npu_compat.attention.key_ranges import Shape
@@ -17,7 +18,8 @@ from npu_compat.integrations.transformers.attention.packing import Packing, for_
 from npu_compat.kernels.precision import autocast_dtype
 from npu_compat.torch_internals import capture
 
-Tensor = torch.Tensor
+# The engine's scoring options, with transformers' name for each.
+_SCORING = {"scale": "softmax_scale", "dropout": "dropout", "softcap": "softcap", "sinks": "s_aux"}
 
 
 def fused_attention_forward(
@@ -54,10 +56,7 @@ def attend(layer: object, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
     if q.shape[0] == 1 and k.shape[0] > 1:  # Learned queries, shared by the batch.
         q = q.expand(k.shape[0], -1, -1, -1)
     q, k, v = checks.inputs(q, k, v, "BNSD")
-    options: dict[str, Any] = {name: arguments.get(name) for name in ("dropout", "softcap")}
-    scoring = checks.scoring(
-        q, "BNSD", len(q), scale=arguments.get("softmax_scale"), sinks=arguments.get("s_aux"), **options
-    )
+    scoring = checks.scoring(q, "BNSD", len(q), **{ours: arguments.get(theirs) for ours, theirs in _SCORING.items()})
     if arguments.get("deterministic") and q.requires_grad and not torch.are_deterministic_algorithms_enabled():
         routes.fallback(
             "changed",
@@ -83,7 +82,7 @@ def attend(layer: object, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
 
 
 def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[str, Any]) -> Any:
-    """A prepared mask, a 4-D mask, or for plain attention just its band."""
+    """Returns a prepared mask, a 4-D mask, or for plain attention just its band."""
     if mask is not None and not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
     if isinstance(mask, LazyMask) and not (mask.is_unchanged and mask.request.shape == shape):
@@ -95,7 +94,8 @@ def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[s
     if isinstance(mask, LazyMask):
         return mask.request.prepared(band, packing)
     if mask is not None and is_dense:
-        return _given_mask(mask, shape, for_padding(shape, None, FULL, packing, call) if packing.is_given else None)
+        samples = for_padding(shape, None, FULL, packing, call) if packing.is_given else None
+        return _given_mask(mask, shape, samples)
     needs_a_mask = arguments.get("position_bias") is not None or arguments.get("sinks") is not None
     if mask is None and not packing.is_given and not needs_a_mask:
         return band
@@ -103,9 +103,9 @@ def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[s
 
 
 def _packing(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[str, Any], is_dense: bool) -> Packing:
-    """The samples that the layer was told of, or else those that its model was."""
+    """Takes the packed samples from the layer's arguments, or else from its model's."""
     call = (mask.request.call if isinstance(mask, LazyMask) else None) or model_call.current()
-    # A dense mask may be the caller's own, and then positions say nothing. The model's call knows whether it is.
+    # Positions must not cut a dense mask of the user's. Only the model's call knows whose the mask is.
     is_told = not is_dense or (arguments.get("cu_seq_lens_q") is not None and shape.batch == 1)
     packing = Packing.of(shape, arguments) if is_told else Packing()
     if not packing.is_given:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from typing import Any
@@ -53,12 +52,8 @@ def check(layer: object, arguments: dict[str, Any], has_dense_mask: bool) -> Non
             )
 
 
-def _read_by_eager_attention(layer: object) -> frozenset[str]:
+def _read_by_eager_attention(layer: object) -> tuple[object, ...]:
     """The parameters of the eager attention in a layer's module, and the keys that it may look up in its kwargs."""
     eager = getattr(sys.modules.get(type(layer).__module__), "eager_attention_forward", None)
-    return _names_in(eager) if inspect.isfunction(eager := eager and inspect.unwrap(eager)) else frozenset()
-
-
-@functools.cache
-def _names_in(eager: Any) -> frozenset[str]:
-    return frozenset({*inspect.signature(eager).parameters, *(c for c in eager.__code__.co_consts if type(c) is str)})
+    code = getattr(eager and inspect.unwrap(eager), "__code__", None)
+    return () if code is None else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + code.co_consts

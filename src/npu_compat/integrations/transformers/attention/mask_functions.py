@@ -21,12 +21,10 @@ def fused_mask(**arguments: Any) -> torch.Tensor | None:
 def _lazy_mask(arguments: dict[str, Any]) -> torch.Tensor | None:
     request = MaskRequest(arguments)
     hides_nothing = request.padding is None and request.rules() == {mask_rules.everything}
-    may_be_packed = request.call is not None and request.call.arguments.keys() - {"attention_mask", "seq_idx"}
-    return (
-        None
-        if hides_nothing and not may_be_packed and arguments.get("allow_is_bidirectional_skip")
-        else LazyMask.of(request)
-    )
+    may_be_packed = request.call is not None and request.call.may_be_packed
+    if hides_nothing and not may_be_packed and arguments.get("allow_is_bidirectional_skip"):
+        return None
+    return LazyMask.of(request)
 
 
 def flash_mask(**arguments: Any) -> torch.Tensor | None:
@@ -39,7 +37,7 @@ def flash_mask(**arguments: Any) -> torch.Tensor | None:
 
 @torch.compiler.disable
 def _padding_mask(arguments: dict[str, Any]) -> torch.Tensor | None:
-    """None or the 2-D padding mask, which code written for flash-attn expects, unless that would lose something."""
+    """Code written for flash-attn expects None or a 2-D padding mask. A pattern that needs more gets a lazy mask."""
     request = MaskRequest(arguments)
     padding, key_offset = request.padding, request.key_offset
     rules, (batch, queries, keys) = request.rules(), request.shape

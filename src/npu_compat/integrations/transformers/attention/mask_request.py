@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -63,8 +63,7 @@ class MaskRequest:
 
     def read(self, also: Sequence[torch.Tensor | None] = ()) -> list[HostCopy | None]:
         """Brings the request's tensors to the host, if they are not there yet, and copies of `also` with them."""
-        others = (reference() for reference in _unread.valuerefs()) if self._host is None else ()
-        due = [request for request in others if request is not None and request.device == self.device]
+        due = [request for request in list(_unread.values()) if self._host is None and request.device == self.device]
         tensors = [tensor for request in due for tensor in request._tensors()]
         copies = host_copies.read([*tensors, *also], model_call.current() or self.call)
         host = {id(tensor): copy.values for tensor, copy in zip(tensors, copies, strict=False) if copy}
@@ -112,8 +111,10 @@ class MaskRequest:
         packed = samples(self.shape, band if has_own_keys else FULL, *packing) if self.key_mask().all() else None
         if packed and has_own_keys:
             return PreparedMask(packed)
-        if (ranges := self._ranges(packed)) is None:
-            return PreparedMask(packed or key_ranges.of_rows(self.shape, 0, self.shape.keys), self._built())
+        ranges = self._ranges(packed)
+        if ranges is None:
+            build = functools.partial(dense_mask, self._arguments)  # A bound method would make a reference cycle.
+            return PreparedMask(packed or key_ranges.of_rows(self.shape, 0, self.shape.keys), build)
         return PreparedMask(ranges.within(packed) if packed else ranges)
 
     def _ranges(self, packed: key_ranges.KeyRanges | None) -> key_ranges.KeyRanges | None:
@@ -132,11 +133,7 @@ class MaskRequest:
 
     def visible(self) -> torch.Tensor:
         """[batch, 1, queries, keys] booleans, for a model that computes with its mask."""
-        if self.call is not None and (packing := self.call.withheld(self.shape)).is_given:
-            self.call.note_packed_attention()
-            return self.prepared(FULL, packing).visible(self.device)
-        return self._built()()
-
-    def _built(self) -> Callable[[], torch.Tensor]:
-        """Builds the mask with transformers' own code. It does not hold the request, which holds it."""
-        return functools.partial(dense_mask, self._arguments)
+        if self.call is None or not self.call.withheld(self.shape).is_given:
+            return dense_mask(self._arguments)
+        self.call.note_packed_attention()
+        return self.prepared(FULL, self.call.packing).visible(self.device)

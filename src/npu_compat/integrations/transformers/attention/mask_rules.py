@@ -6,7 +6,6 @@ agreed with that closure's own code on a sample, so a release that changes a mea
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -143,7 +142,7 @@ def _any_of(view: View, *parts: MaskPart) -> Range:
 
 
 def _at_positions(view: View, inner: MaskPart, position_ids: Array) -> Range:
-    """`inner`, asked about positions. Within a run of consecutive positions, that is a shift."""
+    """Applies `inner` to positions instead of indices. Within consecutive positions, the two differ by a shift."""
     run = np.cumsum(np.diff(position_ids, prepend=position_ids[:, :1]) != 1, 1)
     run_start, run_stop = _block(view, run)
     has_padding = view.key_mask is not None and not view.key_mask.all()
@@ -202,7 +201,6 @@ def _node(function: FunctionType, rule: Callable[..., Range]) -> MaskPart | None
     return MaskPart(rule, cells, children) if whole_numbers and len(children) == len(parts) else None
 
 
-@functools.cache
 def _probe_values() -> dict[str, Any]:
     from transformers.masking_utils import causal_mask_function, sliding_window_overlay
 
@@ -229,7 +227,8 @@ def _agrees(function: FunctionType, rule: Callable[..., Range]) -> bool:
         cells = tuple(CellType(_probe_values()[name]) for name in code.co_freevars)
         twin = FunctionType(code, function.__globals__, closure=cells)
         expected = twin(index[:2, None, None], index[0], index[None, :, None], index[None, None, :]).cpu().numpy()
-        if (node := _node(twin, rule)) is None:
+        node = _node(twin, rule)
+        if node is None:
             return False
         query = np.tile(np.arange(9), (2, 1))
         host = {id(tensor): tensor.long().numpy() for tensor in node.tensors()}

@@ -19,7 +19,7 @@ from npu_compat.attention.pattern import FULL
 from npu_compat.core import routes
 from npu_compat.integrations.transformers.attention import FUSED, model_call
 from npu_compat.integrations.transformers.attention.model_call import ASKED_FOR_FUSED, ModelCall
-from npu_compat.integrations.transformers.attention.packing import Packing, samples
+from npu_compat.integrations.transformers.attention.packing import Packing, is_empty, samples
 from npu_compat.torch_internals import capture, compiler
 
 # Words in `config.layer_types` for layers that summarise earlier tokens, and so cannot be masked.
@@ -58,7 +58,7 @@ def check_in_graph(call: ModelCall) -> Tensor | None:
     else:
         why, is_strict = _why_the_architecture_mixes(model), _is_strict(model)
     packing = Packing.of(call.shape, call.arguments)
-    if why is None or (packing.position_ids is None and packing.cu_seq_lens_q is None):
+    if why is None or is_empty(packing):
         return None
     padding = call.arguments.get("attention_mask")
     given = [packing.cu_seq_lens_q, packing.position_ids, padding]

@@ -14,7 +14,7 @@ from npu_compat.attention.key_ranges import Shape
 from npu_compat.core import routes
 from npu_compat.integrations.transformers.attention import keywords, model_call
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
-from npu_compat.integrations.transformers.attention.packing import Packing
+from npu_compat.integrations.transformers.attention.packing import Packing, is_empty
 from npu_compat.torch_internals import compiler
 
 _BEYOND_SDPA = ("softcap", "s_aux", "sinks", "position_bias", "head_mask")
@@ -48,9 +48,9 @@ def _same_sample(shape: Shape, arguments: dict[str, Any]) -> Tensor | None:
     """[batch, 1, queries, keys] booleans, by the rules of `packing`."""
     call = model_call.TRACED[-1]
     packing, padding = Packing.of(shape, arguments), call.arguments.get("attention_mask")
-    if _is_empty(packing) and call.is_over_the_input(shape):
+    if is_empty(packing) and call.is_over_the_input(shape):
         packing = Packing.of(shape, call.arguments)
-    if _is_empty(packing) or not (padding is None or (isinstance(padding, Tensor) and padding.ndim == 2)):
+    if is_empty(packing) or not (padding is None or (isinstance(padding, Tensor) and padding.ndim == 2)):
         return None
     if (positions := packing.position_ids) is not None:
         of_queries = of_keys = (positions == positions.amin(1, keepdim=True)).cumsum(1)
@@ -59,11 +59,6 @@ def _same_sample(shape: Shape, arguments: dict[str, Any]) -> Tensor | None:
         of_keys = _sample_numbers(packing.cu_seq_lens_k, shape.batch, shape.keys)
     same = of_queries[:, None, :, None] == of_keys[:, None, None, :]
     return same if padding is None else same | ~padding.bool().all()
-
-
-def _is_empty(packing: Packing) -> bool:
-    """Dynamo in torch 2.10 cannot trace `is_given`, a property of a named tuple."""
-    return packing.position_ids is None and packing.cu_seq_lens_q is None
 
 
 def _sample_numbers(boundaries: Any, batch: int, length: int) -> Tensor:

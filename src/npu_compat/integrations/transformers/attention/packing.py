@@ -36,15 +36,18 @@ class Packing(NamedTuple):
             return cls()
         positions = torch.atleast_2d(positions)  # Pixtral in transformers 4 passes one row without its batch axis.
         has_a_row_for_each = positions.ndim == 2 and len(positions) in (1, shape.batch)
-        return cls(
-            position_ids=positions
-            if has_a_row_for_each and positions.shape[1] == shape.keys == shape.queries > 1
-            else None
-        )
+        if has_a_row_for_each and positions.shape[1] == shape.keys == shape.queries > 1:
+            return cls(position_ids=positions)
+        return cls()
 
     @property
     def is_given(self) -> bool:
-        return any(tensor is not None for tensor in self)
+        return not is_empty(self)
+
+
+def is_empty(packing: Packing) -> bool:
+    # Compat: torch < 2.13. Dynamo cannot trace `is_given`, a property of a named tuple.
+    return packing.position_ids is None and packing.cu_seq_lens_q is None
 
 
 def samples(shape: Shape, band: Band, *packing: HostCopy | None) -> KeyRanges | None:

@@ -1,4 +1,4 @@
-"""Gives each part of a model the one of our two names under which its code reaches the engine."""
+"""Chooses "npu_fused" or "flash_attention_2" for each part of a model, whichever lets its code reach the engine."""
 
 from __future__ import annotations
 
@@ -14,18 +14,17 @@ import torch
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
-from npu_compat.core.versions import release_of
 from npu_compat.integrations.transformers.attention import FLASH, FUSED, is_another_flash
 from npu_compat.integrations.transformers.attention.model_call import ASKED_FOR_FUSED
 
-# These tell flash-attn less than their masks say, on CUDA too. The value is a transformers that has mended it.
+# These models tell flash-attn less than their masks say, on CUDA too.
 _MISINFORMS_FLASH = {
-    "gpt2": "5",  # A padded batch is not causal.
-    "sew": "5",  # The padding mask is not shortened with the sequence.
-    "pegasus_x": None,  # The decoder is not causal.
-    "t5gemma": None,  # The encoder's window is one token short.
-    "moshi": None,  # A static cache is cut to a window that the layers do not have.
+    "pegasus_x",  # The decoder is not causal.
+    "t5gemma",  # The encoder's window is one token short.
+    "moshi",  # A static cache is cut to a window that the layers do not have.
 }
+# Compat: transformers < 5. GPT-2's padded batch is not causal, and SEW does not shorten its padding mask.
+_MISINFORMED_FLASH_IN_VERSION_4 = {"gpt2", "sew"}
 # The configs in which "npu_fused" was replaced, by id and new name. Inner models that share one see only that name.
 _renamed_configs: weakref.WeakValueDictionary[tuple[int, str | None], Any] = weakref.WeakValueDictionary()
 
@@ -94,7 +93,7 @@ def _chosen(model: Any, name: str | None) -> str | None:
 
 
 def _lost_by_its_flash_class(model: Any) -> str | None:
-    """Such a class places the window by itself, and none of those in transformers agrees with its eager attention."""
+    """Names what a model's own flash-attn class gets wrong. All those in transformers misplace a window."""
     config = model.config
     if config.model_type == "gpt_neo":
         return "the window of its local layers"
@@ -105,15 +104,15 @@ def _lost_by_its_flash_class(model: Any) -> str | None:
 
 
 def _rounds_to_bfloat16(model: Any) -> bool:
-    """transformers builds a model with the model's dtype as the default."""
+    # Compat: transformers < 5. While it builds a model, torch's default dtype is the model's.
     is_float32 = torch.get_default_dtype() == torch.float32
     return is_float32 and model.config.model_type == "modernbert" and not _uses_the_registry(model)
 
 
 def _misinforms_flash(model: Any) -> bool:
-    mended_in = _MISINFORMS_FLASH.get(model.config.model_type, "0")
-    is_mended = mended_in is not None and release_of(sys.modules["transformers"].__version__) >= release_of(mended_in)
-    return not is_mended and _uses_the_registry(model)
+    is_listed = model.config.model_type in _MISINFORMS_FLASH
+    is_listed |= model.config.model_type in _MISINFORMED_FLASH_IN_VERSION_4 and predates("transformers", (5, 0))
+    return is_listed and _uses_the_registry(model)
 
 
 def _takes_flash(model: Any) -> bool:
