@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -59,6 +60,15 @@ def fail_if_unexpected(report, config):
 @pytest.fixture(autouse=True)
 def _each_notice_is_given_again():
     routes.reset()
+
+
+@pytest.fixture(autouse=True)
+def _no_rare_tensor_has_reached_a_card():
+    """Otherwise the guards that one test switches on would decide the route of the next."""
+    if HAS_LAYER and "torch" in sys.modules:
+        from npu_compat.patches.operators import rare_tensors
+
+        rare_tensors.forget()
 
 
 @pytest.fixture(autouse=True)
