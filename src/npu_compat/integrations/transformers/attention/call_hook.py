@@ -29,6 +29,7 @@ def install(edits: Edits, model_class: Any) -> None:
         call = ModelCall(self, given, model_call.current())
         _check_static_cache(self, given.get("past_key_values"))
         output = model_call.within(call, run, *args, **kwargs)
+        call.keep_for_recomputation(output)
         mixing.check(call)
         return output
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from npu_compat.attention import host_copies, tracing
@@ -21,7 +22,7 @@ from npu_compat.attention.pattern import FULL
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.attention import FLASH, FUSED
 from npu_compat.integrations.transformers.attention.packing import Packing, samples
-from npu_compat.torch_internals import torch_private
+from npu_compat.torch_internals import recomputation, torch_private
 
 # An attribute of a model that was asked for "npu_fused", and runs under another name.
 ASKED_FOR_FUSED = "_npu_compat_asked_for_fused"
@@ -65,6 +66,7 @@ class ModelCall:
         self.reached_recurrence = False  # Whether any recurrent layer did.
         self.told_an_encoder = False
         self.is_innermost = True
+        self._first_node = None if torch.compiler.is_compiling() else recomputation.next_node()
         if outer is not None:
             outer.is_innermost = False
 
@@ -122,6 +124,11 @@ class ModelCall:
             self.size == (shape.batch, shape.queries) and shape.queries == shape.keys and not self.has_cross_attention
         )
 
+    def keep_for_recomputation(self, output: object) -> None:
+        """Lets a recurrent layer find its boundaries when a wrapper from outside, such as FSDP's, recomputes it."""
+        if self._first_node is not None and self.is_innermost and asks_for_boundaries(self.model.config):
+            recomputation.keep(self._first_node, output, (self.size, vars(self).get("boundaries")))
+
     def note_packed_attention(self) -> None:
         self.reached_attention = True
         if self.outer is not None:
@@ -169,6 +176,9 @@ def boundaries(layer: object, batch: int, length: int) -> tuple[int, ...] | None
 @tracing.never_traced
 def _boundaries(layer: object, shape: Shape) -> tuple[int, ...] | None:
     call = current()
+    if call is None and (record := recomputation.find()) is not None:
+        size, kept = record.value
+        return kept if size == shape[:2] else None
     found = call.boundaries if call is not None and call.is_over_the_input(shape) else None
     _remember(call, layer, shape, found is not None)
     if call is not None and found is not None:
