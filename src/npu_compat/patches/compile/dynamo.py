@@ -21,6 +21,7 @@ from torch._dynamo.variables.misc import PythonModuleVariable
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.patches.devices.names import Alias
 from npu_compat.torch_internals.torch_private import WRAPPED_BUILTINS, WRAPPED_METHODS
 
@@ -38,7 +39,8 @@ def apply(edits: Edits) -> None:
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
     folded: Any = torch_variables.constant_fold_functions
-    guarded: Any = torch_variables.constant_fold_functions_need_guards
+    # Compat: torch < 2.6. It has no table of functions whose results are guarded.
+    guarded: Any = {} if predates("torch", (2, 6)) else torch_variables.constant_fold_functions_need_guards
     constants: list[Any] = [torch.cuda.is_available, torch.cuda.device_count, torch.cuda.get_device_capability]
     constants += [torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_autocast_gpu_dtype]
     for function in constants:

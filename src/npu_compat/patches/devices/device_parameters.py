@@ -8,7 +8,9 @@ import torch
 import torch.utils._device
 import torch.utils.checkpoint
 
+from npu_compat.core import callers
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.patches.devices.translation import translate_parameters, translating_all
 
 
@@ -25,6 +27,8 @@ def apply(edits: Edits) -> None:
         (torch.jit, "load", "map_location"),
     ):
         translate_parameters(edits, owner, name, parameter)
+    if predates("torch", (2, 7)):  # Compat: torch < 2.7. Its DataLoader pins nothing unless CUDA is available.
+        edits.set_item(callers.IS_APPLICATION, "torch.utils.data.dataloader", True)
     edits.set(torch.UntypedStorage, "__new__", staticmethod(translating_all(torch.UntypedStorage.__new__)))
     for name in ("Generator", "Stream", "Event"):
         edits.set(torch, name, _translating_class(getattr(torch, name)))
