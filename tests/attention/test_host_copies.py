@@ -96,12 +96,12 @@ def inputs():
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("in_a_module", [False, True])
 def test_no_write_between_two_passes_is_missed(route, in_a_module):
-    """The alias has a version counter of its own and is older than the first read, so nothing sees its write."""
+    """A short-lived alias has a version counter of its own, and nothing watches for it."""
     (describe, attend), x = ROUTES[route], inputs().cuda()
     given = describe(OLD).cuda()
-    alias, layer = given.new_empty(0).set_(given), Layer() if in_a_module else Layer().forward
+    layer = Layer() if in_a_module else Layer().forward
     for lengths in (OLD, NEW, OLD):
-        alias.copy_(describe(lengths))
+        given.new_empty(0).set_(given).copy_(describe(lengths))
         close(layer(x, attend, given), Layer()(inputs(), through_sdpa, additive(lengths)), 1e-2)
 
 
@@ -123,6 +123,32 @@ def test_a_write_between_two_layers_is_seen(route, kind):
         assert torch.allclose(out.cpu(), through_sdpa(inputs(), additive(NEW)), atol=5e-2), f"stale after {name}"
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_loop_inside_one_module_call_follows_a_parameters_data(route):
+    """Some trainers are modules whose forward runs every step."""
+    (describe, attend), x = ROUTES[route], inputs().cuda()
+    parameter = nn.Parameter(describe(OLD).cuda(), requires_grad=False)
+
+    def train():
+        for lengths in (OLD, NEW, OLD):
+            parameter.data.copy_(describe(lengths))
+            close(attend(x, parameter.data), through_sdpa(inputs(), additive(lengths)), 5e-2)
+
+    in_one_pass(train)
+
+
+def test_boundaries_with_an_older_alias_are_read_by_each_layer():
+    x, ends = inputs().cuda(), boundaries(OLD, "cuda")
+    alias = ends.data
+
+    def two_layers():
+        through_flash(x, ends)
+        alias[1] = 5
+        return through_flash(x, ends)
+
+    close(in_one_pass(two_layers), through_sdpa(inputs(), additive(NEW)))
+
+
 def test_memory_that_numpy_shares():
     x, ends = inputs().cuda(), boundaries(OLD, "cpu")
 
@@ -139,14 +165,17 @@ def test_boundaries_that_a_collective_refills():
     torchrun(JOBS / "refilled_boundaries.py")
 
 
-def save_everything():
-    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+def save_all_but_views():
+    def policy(context, operator, *args, **kwargs):
+        return CheckpointPolicy.PREFER_RECOMPUTE if operator.is_view else CheckpointPolicy.MUST_SAVE
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 CHECKPOINTING = {
     "reentrant": {"use_reentrant": True},
     "not reentrant": {"use_reentrant": False},
-    "selective": {"use_reentrant": False, "context_fn": save_everything},
+    "selective": {"use_reentrant": False, "context_fn": save_all_but_views},
 }
 
 

@@ -4,9 +4,9 @@ What was read serves that pass and its recomputation in backward, and nothing el
 between two passes is therefore seen, and a call outside every module reads for itself. Within a pass the tensor is read
 again if its version counter has moved, or if one of the `silent_writers` has touched it.
 
-No counter follows the writes to an inference tensor, to a CPU tensor that NumPy shares, or to a parameter's ``.data``,
-so each call reads those. A caller that knows that its model leaves its inputs alone may name the pass with any object.
-That pass then reads every kind of tensor once.
+No counter follows the writes to an inference tensor, to a parameter's ``.data``, or to memory that another tensor or
+NumPy shares, so each call reads those. A caller that knows that its model leaves its inputs alone may name the pass
+with any object. That pass then reads every kind of tensor once.
 """
 
 from __future__ import annotations
@@ -44,15 +44,33 @@ class HostCopy(NamedTuple):
         return np.frombuffer(self.data, np.int64).reshape(self.shape)
 
 
-class _Reading(NamedTuple):
+class _Reading:
     """What is known of the values in one view of a storage."""
 
-    answers: dict[Hashable, Any]
-    version: int | None
-    base_id: int  # Two tensors on one storage may each count their own versions.
-    forward_pass: Callable[[], object] | None  # A weak reference, since a pass may hold the tensor.
-    is_from_forward: bool
-    epoch: object  # None for a tensor that we made from known values.
+    def __init__(self, tensor: Tensor, forward_pass: object) -> None:
+        self.answers: dict[Hashable, Any] = {}
+        self.is_ours = False  # We made the tensor ourselves, from known values.
+        self._epoch, self._version = _epoch, torch_private.write_count(tensor)
+        self._is_from_forward = not torch_private.is_in_backward()
+        # These references are weak, since the tensor's storage holds this reading.
+        self._forward_pass = None if forward_pass is None else weakref.ref(forward_pass)
+        self._base = weakref.ref(torch_private.view_base(tensor)) if _shows_every_write(tensor) else None
+
+    def still_holds(self, tensor: Tensor, running: object, is_named: bool) -> bool:
+        if self._epoch is not _epoch or self._version != torch_private.write_count(tensor):
+            return False
+        if self.is_ours and self._is_from(forward_passes.current()):
+            return True
+        if is_named and self._is_from(running):
+            return True
+        if self._base is None or not silent_writers.are_watched():
+            return False
+        if self._is_from_forward and torch_private.is_in_backward():
+            return True  # Checkpointing hands a recomputed layer detached tensors, which share the version counter.
+        return self._is_from(running) and self._base() is torch_private.view_base(tensor)
+
+    def _is_from(self, running: object) -> bool:
+        return running is not None and self._forward_pass is not None and self._forward_pass() is running
 
 
 def watch(edits: Edits) -> None:
@@ -72,49 +90,34 @@ def _forget(tensor: Tensor) -> None:
 def _shows_every_write(tensor: Tensor) -> bool:
     if tensor.is_cpu or tensor.is_inference() or isinstance(torch_private.view_base(tensor), torch.nn.Parameter):
         return False
-    return silent_writers.are_watched()
+    return not torch_private.has_other_aliases(tensor)
 
 
-def _still_holds(reading: _Reading, tensor: Tensor, running: object, is_named: bool) -> bool:
-    if reading.version != torch_private.write_count(tensor):
-        return False
-    if reading.epoch is None:
-        return True
-    if reading.epoch is not _epoch or not (is_named or _shows_every_write(tensor)):
-        return False
-    if reading.is_from_forward and torch_private.is_in_backward() and not tensor.is_inference():
-        return True  # Checkpointing hands a recomputed layer detached tensors, which share the version counter.
-    is_same_pass = running is not None and reading.forward_pass is not None and reading.forward_pass() is running
-    return is_same_pass and (is_named or reading.base_id == id(torch_private.view_base(tensor)))
-
-
-def _answers(tensor: Tensor, named_pass: object, is_ours: bool = False) -> dict[Hashable, Any]:
-    """What is known to hold for the tensor's present values. The caller may add to it."""
+def _reading(tensor: Tensor, named_pass: object) -> _Reading | None:
+    """What is known to hold for the tensor's present values. None for a tensor on which nothing can be kept."""
     if not tensor.is_cpu and capture.is_capturing():
         raise RuntimeError(
             "attention needs the values of a mask or of boundaries on the card, which cannot be read during graph "
             "capture. Keep this call outside the graph."
         )
     if type(tensor) is not Tensor or not torch_private.has_storage(tensor):
-        return {}
+        return None
     if not tensor.is_cpu:
         silent_writers.start_watching()
-    readings = vars(tensor.untyped_storage()).setdefault(_READINGS, {})
+    readings: dict[Hashable, _Reading] = vars(tensor.untyped_storage()).setdefault(_READINGS, {})
     view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
     running = forward_passes.current() if named_pass is None else named_pass
-    if view not in readings or not _still_holds(readings[view], tensor, running, named_pass is not None):
+    reading = readings.get(view)
+    if reading is None or not reading.still_holds(tensor, running, is_named=named_pass is not None):
         if len(readings) >= _VIEWS_KEPT:
             readings.clear()
-        readings[view] = _Reading(
-            answers={},
-            version=torch_private.write_count(tensor),
-            base_id=id(torch_private.view_base(tensor)),
-            forward_pass=None if running is None else weakref.ref(running),
-            is_from_forward=not torch_private.is_in_backward(),
-            epoch=None if is_ours else _epoch,
-        )
-    answers: dict[Hashable, Any] = readings[view].answers
-    return answers
+        reading = readings[view] = _Reading(tensor, running)
+    return reading
+
+
+def _answers(tensor: Tensor, named_pass: object) -> dict[Hashable, Any]:
+    reading = _reading(tensor, named_pass)
+    return {} if reading is None else reading.answers
 
 
 def once(tensor: Tensor, work_out: Callable[..., _Answer], *args: Hashable, forward_pass: object = None) -> _Answer:
@@ -147,9 +150,12 @@ def copy_together(tensors: Sequence[Tensor]) -> list[HostCopy]:
 
 
 def with_known_values(tensor: Tensor, values: Array) -> Tensor:
-    """A clone that is never read, since its values are on the host already and nobody else can refill it."""
+    """A clone that this forward pass need not read, since its values are on the host already."""
     clone = tensor.clone()
-    _answers(clone, None, is_ours=True)[HostCopy] = HostCopy(values.shape, values.astype(np.int64).tobytes())
+    reading = _reading(clone, None)
+    if reading is not None:
+        reading.is_ours = True
+        reading.answers[HostCopy] = HostCopy(values.shape, values.astype(np.int64).tobytes())
     return clone
 
 

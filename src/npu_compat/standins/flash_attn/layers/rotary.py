@@ -52,10 +52,11 @@ def apply_rotary_emb_qkv_(
 ) -> Tensor:
     """Rotates q and k in place, in [B, S, 3, N, D] or, with `num_heads_q`, in [B, S, Nq + 2 * Nkv, D]."""
     places: tuple[Any, Any]
+    other_heads = qkv.shape[2] - num_heads_q if qkv.dim() == 4 and num_heads_q else 0
     if qkv.dim() == 5 and qkv.shape[2] == 3:
         places = 0, 1
-    elif qkv.dim() == 4 and num_heads_q and (rest := qkv.shape[2] - num_heads_q) > 0 and rest % 2 == 0:
-        places = slice(num_heads_q), slice(num_heads_q, num_heads_q + rest // 2)
+    elif num_heads_q and other_heads > 0 and other_heads % 2 == 0:
+        places = slice(num_heads_q), slice(num_heads_q, num_heads_q + other_heads // 2)
     else:
         raise ValueError(
             f"qkv must be [B, S, 3, N, D], or [B, S, Nq + 2 * Nkv, D], not {list(qkv.shape)} with {num_heads_q=}"
