@@ -69,10 +69,10 @@ def main_dtype(call):
 
 def collect():
     """Some calls of each kernel, with their tensors on the CPU."""
-    from npu_compat_emulator import internals, kernels, memory, misshapen, registration
+    from npu_compat_emulator import internals, kernels, memory, registration, result_dtypes
 
     # The calls are replayed on the CPU too, whose backward kernels refuse a pool's indices in the card's form.
-    misshapen.as_on_a_card = lambda operator, kernel: kernel
+    result_dtypes.as_on_a_card = lambda operator, kernel: kernel
     calls = collections.defaultdict(dict)
 
     def keep(operator, call):

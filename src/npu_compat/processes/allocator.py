@@ -32,7 +32,7 @@ _OPTION = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")  # A value may be a bracketed l
 
 @functools.cache
 def library_knows(word: str) -> bool:
-    """torch_npu cannot be asked before it starts the card, but its library holds each name that it looks for."""
+    """Whether torch_npu's library holds this option's name. torch_npu itself cannot be asked before a card starts."""
     spec = getattr(sys.modules.get("torch_npu"), "__spec__", None)
     spec = spec or importlib.machinery.PathFinder.find_spec("torch_npu")
     if spec is None or spec.origin is None:

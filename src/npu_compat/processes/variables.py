@@ -48,6 +48,7 @@ def _copying(target: str, sources: tuple[str, ...], accepted: tuple[str, ...] | 
     return derived.Rule(sources, target, update)
 
 
+# Compat: torch < 2.11.
 def _under_its_older_name(name: str) -> derived.Rule:
     """Up to 2.10.0, torch_npu reads the two TORCH_HCCL_ variables only without TORCH_, and only as 0 or 1."""
     older_name = name.removeprefix("TORCH_")

@@ -24,6 +24,6 @@ def watch_process_groups() -> None:
 
 
 def _join(store: Any, size: int, rank: int) -> None:
-    # A store outlives a restart of the ranks, and the earlier attempt's dead are no concern of this one.
+    # A store outlives a restart of the ranks, so each attempt has its own key, and ignores earlier failures.
     key = f"emulated_job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     CANN.emulatorJoinJob(store.compare_set(key, "", os.urandom(8).hex()), size, rank)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import internals, misshapen, randomness, refusals, syncs
+from . import internals, randomness, refusals, result_dtypes, syncs
 from .counting import COUNTERS, tally_attention
 from .memory import CPU, Move, host_view, results_to
 from .operands import Operands
@@ -79,7 +79,7 @@ def aten_kernel(op: internals.Operator) -> Kernel:
     schema, function = internals.schema(op), internals.entry_point(op)
     if substitute := SUBSTITUTES.get(op.name().partition("::")[2]):
         function = functools.partial(substitute, function)
-    function = misshapen.as_on_a_card(op, function)
+    function = result_dtypes.as_on_a_card(op, function)
     outs = [argument.name for argument in schema.arguments if argument.is_out]
     returns_self = bool(schema.returns) and schema.returns[0].alias_info is not None
 
@@ -115,7 +115,7 @@ def copy_kernel(op: internals.Operator) -> Kernel:
 
 def host_autograd_kernel(op: internals.Operator) -> Kernel:
     """Runs the operator on CPU copies, so the CPU's gradient formulas apply."""
-    function = functools.partial(misshapen.padded_lstm, op) if op.name() == "aten::lstm.data" else op
+    function = functools.partial(result_dtypes.padded_lstm, op) if op.name() == "aten::lstm.data" else op
 
     def compute(operands: Operands) -> Any:
         with internals.no_autocast(), _seeded(operands):
@@ -130,7 +130,7 @@ def host_autograd_kernel(op: internals.Operator) -> Kernel:
 
 def decomposed_kernel(op: internals.Operator) -> Kernel:
     """Runs torch's formula in other operators, unless a card would refuse the call."""
-    formula, own = misshapen.as_on_a_card(op, internals.decomposition(op)), refusals.rules.of(op.name())
+    formula, own = result_dtypes.as_on_a_card(op, internals.decomposition(op)), refusals.rules.of(op.name())
 
     def run(*args: Any, **kwargs: Any) -> Any:
         refusals.check(own.name, own, args, kwargs)

@@ -38,8 +38,8 @@ def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
     """A contiguous copy, as the card's kernels give."""
     source = host_view(tensor)
     copy = internals.empty(source.shape, dtype=source.dtype, device=device)
-    if source.is_contiguous() and not source.is_conj() and not source.is_neg() and (address := source.data_ptr()):
-        ctypes.memmove(copy.data_ptr(), address, source.nbytes)
+    if source.is_contiguous() and not source.is_conj() and not source.is_neg() and source.data_ptr():
+        ctypes.memmove(copy.data_ptr(), source.data_ptr(), source.nbytes)
     else:
         host_view(copy).copy_(source)
     return copy

@@ -75,7 +75,7 @@ def _binding_the_device_afterwards(original: Callable[..., Any]) -> Callable[...
 
 
 def _in_the_groups_spelling(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """An HCCL group has a backend for "npu", and a gloo or fake group has one for "cuda". The two devices are equal."""
+    """Ask a group for its backend under the name that it knows: "npu" for HCCL, and "cuda" for gloo or a fake one."""
 
     def get_backend(group: Any, device: Any) -> Any:
         if not isinstance(device, torch.device) or device.type != "npu":
@@ -125,7 +125,7 @@ def patch_meshes(edits: Edits) -> None:
     mesh = device_mesh.DeviceMesh
     translate_parameters(edits, mesh, "__init__", "device_type")
     real = vars(mesh).get("device_type")
-    if isinstance(real, property):  # Only newer meshes have a property. Older ones answer "npu" to everyone.
+    if isinstance(real, property):  # Compat: torch < 2.10. Its meshes have a plain attribute, which says "npu" to all.
 
         def device_type(self: Any) -> Any:
             kind = real.__get__(self)

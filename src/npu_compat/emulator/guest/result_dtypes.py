@@ -22,14 +22,16 @@ def as_on_a_card(op: Operator, kernel: _Kernel) -> _Kernel:
     name = op.name().partition("::")[2]
     if name == "_pack_padded_sequence":
         return functools.partial(_packing_with_padding, kernel)
-    if gives := rules.of(name).gives:
-        return functools.partial(_giving, gives, kernel)
-    if name.endswith("_backward") and "pool" in name and (gives := rules.of(name.removesuffix("_backward")).gives):
-        return functools.partial(_taking, getattr(torch, gives[torch.float32]), kernel)
-    return kernel
+    is_pool_backward = name.endswith("_backward") and "pool" in name
+    gives = rules.of(name.removesuffix("_backward") if is_pool_backward else name).gives
+    if not gives:
+        return kernel
+    if is_pool_backward:
+        return functools.partial(_with_card_indices, getattr(torch, gives[torch.float32]), kernel)
+    return functools.partial(_with_card_dtype, gives, kernel)
 
 
-def _giving(gives: dict[torch.dtype, str], kernel: _Kernel, *args: Any, **kwargs: Any) -> Any:
+def _with_card_dtype(gives: dict[torch.dtype, str], kernel: _Kernel, *args: Any, **kwargs: Any) -> Any:
     result, first = kernel(*args, **kwargs), next(rules.leaves(args))
     if first.dtype not in gives:
         return result
@@ -41,14 +43,14 @@ def _giving(gives: dict[torch.dtype, str], kernel: _Kernel, *args: Any, **kwargs
 
 
 def _as_mask(indices: Tensor, size: Sequence[int]) -> Tensor:
-    """The card's shape. Its bits are not documented, so the bytes here are the indices, for the backward pass."""
+    """A max pool's mask in the card's shape. CANN does not document its bits, so it holds the indices here."""
     flat = indices.flatten(-2).int().contiguous().view(torch.int8)
     rows, columns = size[0] * size[-1], (math.ceil(flat.shape[-1] / 4 / _MASK_BLOCK) + 1) * 2 * _MASK_BLOCK
     # A window of one element has no room for them, and needs none. Negative padding cuts them off.
     return torch.nn.functional.pad(flat, (0, rows * columns - flat.shape[-1])).unflatten(-1, (rows, columns))
 
 
-def _taking(dtype: torch.dtype, kernel: _Kernel, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+def _with_card_indices(dtype: torch.dtype, kernel: _Kernel, grad: Tensor, x: Tensor, *rest: Any) -> Any:
     *window, indices = rest
     if indices.dtype is not dtype and grad.dtype is not torch.float64:
         raise RuntimeError(f"AclNN_Parameter_Error(EZ1001): a pool's indices must be {dtype}, not {indices.dtype}")
