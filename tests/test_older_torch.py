@@ -1,0 +1,43 @@
+"""What works by itself on the newest torch, and needs the layer's help on 2.5 to 2.8. CI runs this on every stack."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import close, on_card
+
+
+def test_a_group_is_bound_to_a_device():
+    device = torch.device("cuda", 0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+    try:
+        for group in (dist.group.WORLD, dist.new_group([0])):
+            x = torch.ones(2, device="cuda")
+            dist.all_reduce(x, dist._make_nccl_premul_sum(0.25), group)
+            assert x.tolist() == [0.25, 0.25]
+        assert dist.group.WORLD.bound_device_id == device
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_pins_its_batches(workers):
+    loader = torch.utils.data.DataLoader(torch.arange(4.0), batch_size=2, pin_memory=True, num_workers=workers)
+    assert [(batch.tolist(), batch.is_pinned()) for batch in loader] == [([0, 1], True), ([2, 3], True)]
+
+
+def test_reduce_overhead(fresh_compiler):
+    step = torch.compile(lambda x: x.sin() * 2, mode="reduce-overhead")
+    for start in range(3):
+        x = torch.arange(4.0) + start
+        close(step(x.cuda()), x.sin() * 2)
+
+
+def test_attention_in_one_graph(fresh_compiler):
+    from flash_attn import flash_attn_func
+
+    q = torch.randn(1, 8, 2, 16, generator=torch.Generator().manual_seed(0))
+    out = torch.compile(flash_attn_func, fullgraph=True)(*[q.half().cuda()] * 3, causal=True)
+    on_card(out)
+    expected = torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, is_causal=True)
+    close(out, expected.transpose(1, 2), 1e-2)
