@@ -31,13 +31,22 @@ def test_permute_and_unpermute_with_their_gradients():
         close(ours, theirs)
 
 
-def test_unused_rows_are_unwritten_and_an_empty_group_of_k_gives_zeros():
+def test_unused_rows_are_unwritten_and_so_is_an_empty_group_of_k():
     x, weight = card(5, 4), card(3, 4, 2)
     out = grouped(x, [weight], groups(1, 0, 2))
     close(out[:3], torch.cat([x[:1] @ weight[0], x[1:3] @ weight[2]]), 0)
     assert out[3:].isnan().all()
     out = grouped(x.t(), [x], groups(2, 2, 5), group_type=2, group_list_type=0)
-    close(out, torch.stack([x[:2].t() @ x[:2], x.new_zeros(4, 4), x[2:].t() @ x[2:]]), 0)
+    close(out[::2], torch.stack([x[:2].t() @ x[:2], x[2:].t() @ x[2:]]), 0)
+    assert out[1].isnan().all()
+
+
+def test_a_backward_pass_without_tokens_is_refused():
+    x, order = card(0, 4), groups(dtype=torch.int)
+    with pytest.raises(RuntimeError, match="no K of 0"):
+        grouped(x.t(), [x], groups(0, 0), group_type=2)
+    with pytest.raises(RuntimeError, match="at least one token"):
+        torch.ops.npu.npu_moe_token_unpermute_grad(x, x, order)
 
 
 @pytest.mark.parametrize(

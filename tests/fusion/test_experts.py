@@ -1,6 +1,7 @@
 """``torch._grouped_mm``, and a user's own loop over experts, against the CPU."""
 
 import copy
+import functools
 import itertools
 
 import pytest
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import npu_compat
 from graph_support import captured
 from npu_compat.core import routes
 from npu_compat.emulator import counters
-from npu_compat.kernels import checked, experts
+from npu_compat.kernels import checked, expert_routing, experts
 from support import close
 
 needs_grouped_mm = pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no _grouped_mm")
@@ -152,7 +154,7 @@ def agrees(layer, dtype=torch.float32, tokens=20, change=lambda layer: None, aut
 )
 def test_a_users_loop_runs_grouped_without_a_wait(count, dtype, tokens, autocast):
     calls = agrees(Layer(count), dtype, tokens, autocast=autocast)
-    assert (calls["npu_grouped_matmul"], calls["host_sync"]) == (9, 0) and calls.total() < 60
+    assert (calls["npu_grouped_matmul"], calls["host_sync"]) == (9, 0) and calls.total() < 70
     assert npu_compat.report()["fusions"]["Layer"]["fused"]
 
 
@@ -212,7 +214,147 @@ def test_a_captured_layer_follows_the_routing():
 
 def test_an_operator_that_goes_wrong_on_the_card_is_switched_off(monkeypatch):
     monkeypatch.setattr("npu_compat.fusion.experts.lists._fusions", {})
-    right = experts.grouped_matmul
-    monkeypatch.setattr(experts, "grouped_matmul", lambda *args: right(*args).flip(0))
+    right = experts._launch
+    monkeypatch.setattr(experts, "_launch", lambda *args: right(*args).flip(0))
     with pytest.warns(npu_compat.FallbackWarning, match="experts of Layer.*switched off"):
         assert not agrees(Layer())["npu_grouped_matmul"]
+
+
+class SkipsIdle(Layer):
+    def forward(self, x, chosen, share):
+        result = torch.zeros_like(x)
+        picks = F.one_hot(chosen, len(self.experts)).permute(2, 0, 1)
+        for number, expert in enumerate(self.experts):
+            token, slot = torch.where(picks[number])
+            if token.numel() > 0:
+                result.index_add_(0, token, expert(x[token]) * share[token, slot, None])
+        return result
+
+
+def on_both(program, layer, tokens=20):
+    """`program(layer, x, chosen, share)` gives the same tensors and Nones on the card as on the CPU."""
+    results = []
+    counters().reset()
+    for device in ("cuda", "cpu"):
+        x, chosen, share = (each.to(device) for each in inputs(len(layer.experts), tokens))
+        results.append(program(copy.deepcopy(layer).to(device), x.requires_grad_(), chosen, share.requires_grad_()))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            close(ours, theirs)
+    return counters().calls["npu_grouped_matmul"]
+
+
+def trained(layer, x, chosen, share):
+    layer(x, chosen, share).square().sum().backward()
+    return [each.grad for each in (x, share, *layer.parameters())]
+
+
+@pytest.mark.parametrize("kind", [Layer, SkipsIdle])
+@pytest.mark.parametrize("use_reentrant", [None, False, True])
+def test_an_idle_expert_has_the_gradient_that_the_loop_gives_it(kind, use_reentrant):
+    def program(layer, *arguments):
+        if use_reentrant is not None:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=use_reentrant)
+        gradients = trained(layer, *arguments)
+        assert (layer.experts[0].a.weight.grad is None) == (kind is SkipsIdle)
+        return gradients
+
+    assert on_both(program, kind())
+
+
+@pytest.mark.parametrize("register", [torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook])
+def test_a_gradient_hook_is_not_called_for_an_idle_expert(register):
+    def program(layer, *arguments):
+        calls = []
+        for weight in layer.parameters():
+            register(weight, calls.append)
+        return *trained(layer, *arguments), torch.tensor(len(calls))
+
+    assert not on_both(program, SkipsIdle())
+
+
+def test_deepspeeds_weights_get_zeros_so_that_every_rank_reduces_them():
+    layer, (x, chosen, share) = SkipsIdle().cuda(), (each.cuda() for each in inputs(6))
+    for weight in layer.parameters():
+        weight._hp_mapping = None
+    layer(x, chosen, share).sum().backward()
+    assert not layer.experts[0].a.weight.grad.any()
+
+
+@pytest.mark.parametrize("kind", [Layer, SkipsIdle])
+def test_second_derivatives(kind):
+    def program(layer, x, chosen, share):
+        leaves = [x, share, *layer.experts[1:].parameters()]
+        slopes = torch.autograd.grad(layer(x, chosen, share).square().sum(), leaves, create_graph=True)
+        sum(each.square().sum() for each in slopes).backward()
+        return [each.grad for each in (x, share, *layer.parameters())]
+
+    assert on_both(program, kind())
+
+
+def test_a_vectorised_jacobian():
+    def program(layer, x, chosen, share):
+        leaves = [x, share, *layer.experts[1:].parameters()]
+        cotangents = torch.stack([x.detach(), x.detach().cos()])
+        return torch.autograd.grad(layer(x, chosen, share), leaves, cotangents, is_grads_batched=True)
+
+    assert on_both(program, SkipsIdle())
+
+
+def test_the_tokens_and_routing_weights_may_be_written_to_afterwards():
+    def program(layer, x, chosen, share):
+        hidden, probs = x + 0, share + 0
+        hidden += layer(hidden, chosen, probs)
+        probs.zero_(), chosen.zero_()
+        return torch.autograd.grad(hidden.square().sum(), [x, share])
+
+    assert on_both(program, SkipsIdle())
+
+
+@pytest.mark.parametrize(("owner", "name"), [(F, "linear"), (nn.Linear, "forward"), (F, "silu")])
+def test_a_patched_function_is_called(owner, name, monkeypatch):
+    layer, original = SkipsIdle(), getattr(owner, name)
+    for expert in layer.experts:
+        expert.act = nn.SiLU()
+    assert on_both(trained, layer)
+    monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *args, **more: original(*args, **more) * 2))
+    assert not on_both(trained, layer)
+
+
+def test_a_loop_that_is_compiled_as_one_graph_on_the_cpu_is_left_alone():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), torch.no_grad():
+        close(torch.compile(Layer(), backend="eager", fullgraph=True)(*inputs(6)), Layer()(*inputs(6)))
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (experts, "_gradient_of_rows"),
+        (experts, "_gradient_of_weights"),
+        (expert_routing, "_checked_permute_gradient"),
+        (expert_routing, "_checked_combine_gradients"),
+    ],
+)
+def test_a_backward_operator_that_gives_nan_only_for_many_tokens_is_caught(module, name, monkeypatch):
+    right = getattr(module, name)
+
+    def faulty(rows, *others):
+        is_large = any(len(each) > 2 * 256 for each in (rows, *others))
+        return right._operator(rows * torch.nan if is_large else rows, *others)
+
+    monkeypatch.setattr(module, name, experts.CheckedBackward(name, faulty, right._formula))
+    assert on_both(trained, Layer())
+    with pytest.warns(npu_compat.FallbackWarning, match=f"{name}.*switched off"):
+        assert on_both(trained, Layer(), tokens=300)
+
+
+def test_the_expert_of_each_row_is_scattered_as_int32_for_the_ai_core():
+    routing = expert_routing.Routing(torch.ones(2, 8).cuda(), torch.tensor([[2, 0], [1, 0]]).cuda(), 3)
+    assert (routing.expert_of_each_row().tolist(), routing.expert_of_each_row().dtype) == ([0, 0, 1, 2], torch.int32)
+
+
+def test_a_grouped_linear_without_tokens_has_gradients_of_zeros():
+    rows, weight = (torch.ones(shape, device="cuda", requires_grad=True) for shape in ((0, 8), (3, 8, 4)))
+    experts.grouped_linear(rows, torch.zeros(3, dtype=torch.long, device="cuda"), weight).sum().backward()
+    assert rows.grad.shape == (0, 8) and not weight.grad.any()

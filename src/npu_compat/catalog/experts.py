@@ -8,6 +8,7 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "patches.operators.grouped_mm:apply",
         "`torch._grouped_mm` is one launch, forward and backward, and does not wait for its offsets.",
+        deferred=True,
     ),
     Patch(
         "expert-loops",

@@ -1,34 +1,37 @@
-"""A mixture-of-experts layer in a fixed number of launches, with no wait for the card.
-
-`Routing` sorts each token's k copies by expert, multiplies each expert's rows by its weight in one grouped matmul,
-and sums the copies again by their routing weights.
-"""
+"""The grouped matmul: each expert's rows times its weight in one launch, with gradients of every order."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from npu_compat.ascend import chips
-from npu_compat.kernels import is_fusable
+from npu_compat.kernels.checked import Fusion
+from npu_compat.kernels.precision import without_autocast
+from npu_compat.torch_internals import backward, capture, trial
 
-# From op-plugin's manuals for npu_grouped_matmul and npu_moe_token_permute.
+# From op-plugin's manual for npu_grouped_matmul.
 MAX_GROUPS, MAX_LISTED_WEIGHTS, INNER_LIMIT = 1024, 128, 65536
-_MAX_TOP_K, _INDEX_LIMIT = 512, 2**24 - 1
 GROUPS_OF_ROWS, GROUPS_OF_K = 0, 2  # The operator's group_type.
 
 
 def grouped_matmul(x: Tensor, weights: Sequence[Tensor], groups: Tensor, group_type: int, are_counts: bool) -> Tensor:
-    """One launch, without a gradient. `groups` holds the size of each group, or else where each ends.
+    """One product, without a gradient. `groups` holds the size of each group, or else where each ends.
 
     With groups of rows, x is [M, K] and the weights are one [E, K, N] or E of [K, N]. Rows after the last group are
     left unwritten. With groups of K, x is [M, K], the one weight is [K, N], and the result is [E, M, N].
     """
+    out = _launch(x, weights, groups, group_type, are_counts)
+    return zero_empty_groups(out, groups, are_counts) if group_type == GROUPS_OF_K else out
+
+
+def _launch(x: Tensor, weights: Sequence[Tensor], groups: Tensor, group_type: int, are_counts: bool) -> Tensor:
+    if not x.numel():  # CANN is reported to refuse a backward pass without tokens.
+        leading = (len(groups),) if group_type == GROUPS_OF_K else ()
+        return x.new_zeros(*leading, len(x), weights[0].shape[-1])
     if group_type == GROUPS_OF_K:  # The operator demands a transposed x here, and an untransposed x otherwise.
         x, weights = _row_major(x.t()).t(), [_row_major(weights[0])]
     else:
@@ -44,66 +47,97 @@ def _row_major(matrix: Tensor) -> Tensor:
     return matrix.contiguous().view(-1).view(matrix.shape) if 1 in matrix.shape else matrix.contiguous()
 
 
-def takes(x: Tensor, indices: Tensor, probs: Tensor, weights: Sequence[Tensor], experts: int) -> bool:
-    """Whether the operators take tokens [T, H], their experts and routing weights [T, k], and weights like these."""
-    return (
-        x.dim() == indices.dim() == 2
-        and indices.shape == probs.shape
-        and len(x) == len(indices)
-        and indices.dtype in (torch.int32, torch.int64)
-        and all(is_fusable(each) and each.device == x.device for each in (x, probs, *weights))
-        and all(max(weight.shape) < INNER_LIMIT for weight in weights)
-        and experts <= MAX_GROUPS
-        and indices.shape[1] <= _MAX_TOP_K
-        and indices.numel() < _INDEX_LIMIT
-        and chips.takes("npu_moe_token_permute_grad", "tokens")  # It came with op-plugin 7.2.0.
-    )
+def zero_empty_groups(products: Tensor, groups: Tensor, are_counts: bool) -> Tensor:
+    """Only newer releases of CANN are known to write the product of an empty group of K."""
+    is_empty = groups == (0 if are_counts else torch.cat([groups.new_zeros(1), groups[:-1]]))
+    return products.masked_fill_(is_empty[:, None, None], 0)
 
 
-class Routing:
-    """The tokens of one call, sorted by expert.
+def plain_grouped_matmul(x: Tensor, weights: Sequence[Tensor], ends: Tensor, group_type: int) -> Tensor:
+    """What the operator computes, one group at a time. What it may leave unwritten is NaN, which a check skips."""
+    groups = [slice(start, end) for start, end in itertools.pairwise([0, *ends.tolist()])]
+    with without_autocast(x):
+        if group_type == GROUPS_OF_K:
+            unwritten = x.new_zeros(len(x), weights[0].shape[1]) + torch.nan
+            return torch.stack([x[:, k] @ weights[0][k] if k.start < k.stop else unwritten for k in groups])
+        each_weight = weights[0] if weights[0].dim() == 3 else weights
+        products = [x[rows] @ weight for rows, weight in zip(groups, each_weight, strict=True)]
+        unused = x.new_zeros(len(x) - groups[-1].stop, weights[0].shape[-1]) + torch.nan
+        return torch.cat([*products, unused])
 
-    With `has_unused_rows`, an index of `experts` sends a copy to no expert here, as expert parallelism does for those
-    of other ranks. Such rows sort last and are not multiplied. They count as zeros, in the result and in gradients.
+
+class CheckedBackward:
+    """A backward operator that is compared with its formula on the job's own gradients, at their full size.
+
+    These operators are reported to give NaN in real jobs (https://github.com/modelscope/ms-swift/issues/8207), which a
+    check of a few tokens may miss. The first argument has a row for each token or copy. The check is repeated for each
+    width, and whenever the rows have more than doubled. After one mismatch the formula runs for good.
     """
 
-    def __init__(self, x: Tensor, indices: Tensor, experts: int, has_unused_rows: bool = False) -> None:
-        self._indices, self._experts = indices, experts
-        rows, self._order = torch.ops.npu.npu_moe_token_permute(x, indices)
-        # bincount would wait for the card to learn its own size. The last bin takes the unused rows.
-        self._counts = torch.histc(indices, experts + 1, 0, experts + 1)[:experts].long()
-        self._is_unused = None
-        if has_unused_rows:
-            self._is_unused = (torch.arange(len(rows), device=x.device) >= self._counts.sum())[:, None]
-        self.rows = self._without_unused(rows)
+    def __init__(self, name: str, operator: Callable[..., Any], formula: Callable[..., Any]) -> None:
+        self._name, self._operator, self._formula = name, operator, formula
+        self._checks: dict[tuple[int, ...], tuple[int, Fusion]] = {}
+        self._is_off = False
 
-    def _without_unused(self, rows: Tensor) -> Tensor:
-        return rows if self._is_unused is None else rows.masked_fill(self._is_unused, 0)
+    def __call__(self, rows: Tensor, *others: Tensor) -> Any:
+        if self._is_off:
+            return self._formula(rows, *others)
+        # A trial's backward pass is not the job's own, so it must not use the check up.
+        if torch.compiler.is_compiling() or trial.is_running() or capture.is_capturing():
+            return self._operator(rows, *others)
+        if backward.is_batched(rows) or backward.is_batched(others[-1]):
+            return self._formula(rows, *others)
+        widths = (rows.shape[-1], *others[-1].shape[1:])
+        checked_rows, fusion = self._checks.get(widths, (0, None))
+        if fusion is None or len(rows) > 2 * checked_rows:
+            fusion = Fusion(self._name, "experts", self._operator, self._formula)
+            self._checks[widths] = len(rows), fusion
+        result = fusion(rows, *others)
+        self._is_off = fusion.is_off
+        return result
 
-    def expert_of_each_row(self) -> Tensor:
-        """An unused row is given the last expert."""
-        chosen = self._indices.flatten().clamp(max=self._experts - 1)
-        return torch.empty_like(chosen).scatter_(0, self._order.long(), chosen)
 
-    def linear(self, rows: Tensor, weights: Tensor | Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
-        """Each row times its expert's weight. The weights are one [E, in, out], or E of nn.Linear's [out, in]."""
-        listed = [weights] if isinstance(weights, Tensor) else weights
-        if torch.is_grad_enabled():
-            out = _GroupedLinear.apply(rows, self._counts, *listed)
-        else:
-            out = grouped_matmul(rows, _operands(listed, rows.dtype), self._counts, GROUPS_OF_ROWS, True)
-        if bias is not None:
-            out = out + bias.index_select(0, self.expert_of_each_row()).to(out.dtype)
-        return self._without_unused(out)
+_gradient_of_rows = CheckedBackward(
+    "the gradient of the experts' rows",
+    lambda grad, counts, *weights: _launch(grad, weights, counts, GROUPS_OF_ROWS, True),
+    lambda grad, counts, *weights: plain_grouped_matmul(grad, weights, counts.cumsum(0), GROUPS_OF_ROWS),
+)
+_gradient_of_weights = CheckedBackward(
+    "the gradient of the experts' weights",
+    lambda left, counts, right: _launch(left.t(), [right], counts, GROUPS_OF_K, True),
+    lambda left, counts, right: plain_grouped_matmul(left.t(), [right], counts.cumsum(0), GROUPS_OF_K),
+)
 
-    def combine(self, rows: Tensor, probs: Tensor) -> Tensor:
-        """[T, H]: the sum of each token's rows, each times its routing weight."""
-        unpermute = functools.partial(torch.ops.npu.npu_moe_token_unpermute, rows, self._order)
-        # op-plugin 7.2.0 gives the gradient of probs the dtype of the rows, which CANN refuses if the two differ.
-        is_mixed = probs.dtype != rows.dtype and torch.is_grad_enabled() and (rows.requires_grad or probs.requires_grad)
-        if is_mixed and not chips.takes("npu_fusion_attention", "sink"):  # That argument came with 7.3.0.
-            return (unpermute().view(*probs.shape, -1) * probs[..., None]).sum(1).to(rows.dtype)
-        return unpermute(probs)
+
+class HostCounts:
+    """The number of rows of each expert. The copy to the host starts in forward, and backward reads it."""
+
+    def __init__(self, counts: Tensor) -> None:
+        self._copy = torch.empty(len(counts), dtype=counts.dtype, device="cpu", pin_memory=True)
+        self._copy.copy_(counts, non_blocking=True)
+        self._copied = torch.get_device_module(counts.device).current_stream(counts.device).record_event()
+
+    def read(self) -> list[int]:
+        # The copy has usually ended long before. Waiting for it all the same would drain torch_npu's task queue.
+        if not self._copied.query():
+            self._copied.synchronize()
+        return self._copy.tolist()
+
+
+def grouped_linear(
+    rows: Tensor,
+    counts: Tensor,
+    weights: Tensor | Sequence[Tensor],
+    is_unused: Tensor | None = None,
+    host_counts: HostCounts | None = None,
+) -> Tensor:
+    """Rows [M, in], sorted by expert, each times its expert's weight. `counts` holds an int64 for each expert.
+
+    The weights are one [E, in, out], or E of nn.Linear's [out, in]. If the counts leave rows over, `is_unused` [M, 1]
+    marks them, and they give zeros. An idle expert's gradient is zeros, or None for listed weights with `host_counts`.
+    """
+    listed = [weights] if isinstance(weights, Tensor) else weights
+    return _call(_GroupedLinear, rows, counts, is_unused, host_counts, False, *listed)
 
 
 def needs_stacking(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
@@ -111,7 +145,12 @@ def needs_stacking(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or weights[0].dtype != dtype or not 1 < len(weights) <= MAX_LISTED_WEIGHTS
 
 
-def _operands(weights: Sequence[Tensor], dtype: torch.dtype, for_gradient: bool = False) -> Sequence[Tensor]:
+def _call(function: Any, *args: Any) -> Tensor:
+    """Saves the host the cost of `apply` where no graph is recorded."""
+    return function.apply(*args) if torch.is_grad_enabled() else function.compute(*args)
+
+
+def _operands(weights: Sequence[Tensor], dtype: torch.dtype, for_gradient: bool) -> Sequence[Tensor]:
     """The weights as the operator takes them, [in, out], or [out, in] for the gradient of the rows."""
     is_linear = weights[0].dim() == 2
     if is_linear and needs_stacking(weights, dtype):
@@ -122,31 +161,65 @@ def _operands(weights: Sequence[Tensor], dtype: torch.dtype, for_gradient: bool 
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """torch_npu has no gradient for the grouped matmul. A stacked copy of the weights is not kept for backward."""
+    """torch_npu has no gradient for the grouped matmul. A stacked copy of the weights is not kept for backward.
+
+    With `for_gradient`, the weights are transposed. This function and `_GroupedOuter` are each other's gradients.
+    """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, counts, *weights)
-        # A gradient in its parameter's own layout is kept as it is, and any other is copied.
-        ctx.is_output_major = weights[0].dim() == 2 or weights[0].stride(-2) == 1
-        return grouped_matmul(rows, _operands(weights, rows.dtype), counts, GROUPS_OF_ROWS, True)
+    def compute(
+        rows: Tensor, counts: Tensor, is_unused: Tensor | None, _: Any, for_gradient: bool, *weights: Tensor
+    ) -> Tensor:
+        operands = _operands(weights, rows.dtype, for_gradient)
+        if for_gradient:
+            out = _gradient_of_rows(rows, counts, *operands)
+        else:
+            out = _launch(rows, operands, counts, GROUPS_OF_ROWS, True)
+        return out if is_unused is None else out.masked_fill(is_unused, 0)
 
     @staticmethod
-    @once_differentiable
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        rows, counts, is_unused, ctx.host_counts, ctx.for_gradient, *weights = inputs
+        ctx.save_for_backward(rows, counts, is_unused, *weights)
+        return _GroupedLinear.compute(*inputs)
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, counts, *weights = ctx.saved_tensors
+        rows, counts, is_unused, *weights = ctx.saved_tensors
         of_rows, grad = None, grad.contiguous()
         if ctx.needs_input_grad[0]:
-            of_rows = grouped_matmul(grad, _operands(weights, rows.dtype, True), counts, GROUPS_OF_ROWS, True)
-        if any(ctx.needs_input_grad[2:]):
-            left, right = (grad, rows) if ctx.is_output_major else (rows, grad)
-            stacked = grouped_matmul(left.t(), [right], counts, GROUPS_OF_K, True).to(weights[0].dtype)
-            if weights[0].dim() == 2:
-                return of_rows, None, *stacked.unbind()
-            return of_rows, None, stacked.transpose(1, 2) if ctx.is_output_major else stacked
-        return of_rows, None, *[None] * len(weights)
+            of_rows = _call(_GroupedLinear, grad, counts, is_unused, ctx.host_counts, not ctx.for_gradient, *weights)
+        if not any(ctx.needs_input_grad[5:]):
+            return of_rows, *[None] * (4 + len(weights))
+        # A gradient in its parameter's own layout is kept as it is, and any other is copied.
+        is_output_major = weights[0].dim() == 2 or weights[0].stride(-2) == 1
+        left, right = (grad, rows) if is_output_major != ctx.for_gradient else (rows, grad)
+        stacked = _call(_GroupedOuter, left, right, counts, is_unused, ctx.host_counts is None).to(weights[0].dtype)
+        if weights[0].dim() == 3:
+            of_weights = [stacked.transpose(1, 2) if is_output_major else stacked]
+        elif ctx.host_counts is None:
+            of_weights = list(stacked.unbind())
+        else:
+            of_weights = [each if count else None for each, count in zip(stacked, ctx.host_counts.read(), strict=True)]
+        return of_rows, None, None, None, None, *of_weights
 
 
-def first_tokens(x: Tensor, indices: Tensor, probs: Tensor, *others: Any) -> tuple[Any, ...]:
-    """Smaller arguments for the first-call check."""
-    return x[:256], indices[:256], probs[:256], *others
+class _GroupedOuter(torch.autograd.Function):
+    """[E, L, R]: for each expert, its rows of `left` [M, L], transposed, times its rows of `right` [M, R]."""
+
+    @staticmethod
+    def compute(left: Tensor, right: Tensor, counts: Tensor, _: Tensor | None, zeroes_idle: bool) -> Tensor:
+        products = _gradient_of_weights(left, counts, right)
+        return zero_empty_groups(products, counts, True) if zeroes_idle else products
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs[:4])
+        return _GroupedOuter.compute(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, counts, is_unused = ctx.saved_tensors
+        of_left = _call(_GroupedLinear, right, counts, is_unused, None, True, grad)
+        of_right = _call(_GroupedLinear, left, counts, is_unused, None, False, grad)
+        return of_left, of_right, None, None, None

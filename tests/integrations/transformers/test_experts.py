@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from npu_compat.emulator import counters
+from npu_compat.kernels import checked
 from support import close
 
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "pad_token_id": 0}
@@ -47,7 +48,14 @@ def on_cpu(model):
 
 def gradients(module, out, *leaves):
     cotangent = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-    return out, *torch.autograd.grad(out, [*leaves, *module.parameters()], cotangent, materialize_grads=True)
+    return out, *torch.autograd.grad(out, [*leaves, *module.parameters()], cotangent, allow_unused=True)
+
+
+def same(ours, theirs):
+    """An expert without tokens has no gradient in some of transformers' loops, and one of zeros in the others."""
+    assert (ours is None) == (theirs is None)
+    if ours is not None:
+        close(ours, theirs, 1e-3)
 
 
 @pytest.mark.filterwarnings("error:npu_compat.*experts")
@@ -55,12 +63,12 @@ def gradients(module, out, *leaves):
 def test_a_family_gives_the_cpus_result_and_gradients(family):
     model, tokens = build(family).train(family != "Phimoe").cuda(), torch.tensor([[3, 9, 4]])
     reference = on_cpu(model)
-    model(tokens.cuda())
+    gradients(model, model(tokens.cuda()).last_hidden_state)
     counters().reset()
     actual = gradients(model, model(tokens.cuda()).last_hidden_state)
     assert counters().calls["npu_moe_token_permute"] == 1
     for ours, theirs in zip(actual, gradients(reference, reference(tokens).last_hidden_state), strict=True):
-        close(ours, theirs, 1e-3)
+        same(ours, theirs)
 
 
 @pytest.mark.filterwarnings("error:npu_compat.*experts")
@@ -76,7 +84,7 @@ def test_lora_on_stacked_expert_weights():
     actual = gradients(model, model(tokens.cuda())[0])
     assert counters().calls["npu_moe_token_permute"] == 1  # A second one would be the first-call check again.
     for ours, theirs in zip(actual, gradients(reference.requires_grad_(), reference(tokens)[0]), strict=True):
-        close(ours, theirs, 1e-3)
+        same(ours, theirs)
 
 
 def test_the_launches_do_not_grow_with_the_experts_and_nothing_waits():
@@ -116,3 +124,52 @@ def test_rows_for_the_experts_of_other_ranks_count_as_zeros(indices):
     # On the CPU such a row goes to expert 0, with a weight of zero.
     for value, expected in zip(actual, run(reference, original % 8), strict=True):
         close(value, expected)
+
+
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_a_hessian_vector_product(family):
+    def product(model, x):
+        block = model.layers[0].mlp
+        out = block(x.requires_grad_())
+        [slope] = torch.autograd.grad((out[0] if isinstance(out, tuple) else out).square().sum(), x, create_graph=True)
+        return gradients(block, slope, x)
+
+    model, x = build(family).train(), torch.randn(1, 3, 32)
+    reference = on_cpu(model)
+    counters().reset()
+    for ours, theirs in zip(product(model.cuda(), x.cuda()), product(reference, x), strict=True):
+        same(ours, theirs)
+    assert counters().calls["npu_moe_token_permute"]
+
+
+class Noisy(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = 0
+
+    def forward(self, x):
+        self.rows += x[..., 0].numel()
+        return x.tanh()
+
+
+@pytest.mark.parametrize("as_hook", [False, True])
+def test_a_users_code_in_the_activation_sees_each_row_once(as_hook):
+    model, noisy = build("Qwen3VLMoeText").train().cuda(), Noisy()
+    experts = model.layers[0].mlp.experts
+    if as_hook:
+        experts.act_fn.register_forward_hook(lambda module, args, out: noisy(out))
+    else:
+        experts.act_fn = noisy
+    model(torch.tensor([[3, 9, 4]], device="cuda"))
+    assert noisy.rows == 3 * 2
+
+
+def test_a_router_that_a_hook_steers_beyond_its_top_k_in_evaluation():
+    block, x = build("GptOss").layers[0].mlp.eval().cuda(), torch.randn(1, 3, 32, device="cuda")
+    counters().reset()
+    block(x)
+    assert counters().calls["npu_moe_token_permute"]
+    block.router.register_forward_hook(lambda module, args, out: (*out[:-2], out[-2] + 0.5, out[-1]))
+    with checked.suspended():
+        expected = block(x)[0]
+    close(block(x)[0], expected)

@@ -106,10 +106,14 @@ def grouped_matmul(
     [rows], ends = x, _ends(group_list, group_list_type == 1)
     groups = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
     _check(rows.dim() == 2 and ends[-1] <= rows.shape[group_type == _GROUPS_OF_K], "the groups end inside x")
-    if group_type == _GROUPS_OF_K:  # The kernel writes zeros for an empty group.
+    if group_type == _GROUPS_OF_K:
+        _check(rows.shape[1], "group_type 2 takes no K of 0")
         _check(is_joined and len(weight) == 1 and weight[0].dim() == 2, "group_type 2 takes one 2-D weight")
         _check(rows.shape[1] == len(weight[0]), "the K of x and weight differ")
-        return [torch.stack([_product(rows[:, group], weight[0][group]) for group in groups])]
+        # Only newer releases of CANN are known to write the product of an empty group.
+        is_empty = torch.tensor([group.start == group.stop for group in groups])
+        stacked = torch.stack([_product(rows[:, group], weight[0][group]) for group in groups])
+        return [stacked.masked_fill(is_empty[:, None, None], torch.nan)]
     if len(weight) == 1:  # Only this form may leave rows unused, by aclnnGroupedMatmulV4's manual.
         _check(weight[0].dim() == 3 and is_joined, "a single weight has three dimensions, and a single result")
         weight = weight[0].unbind()
@@ -127,6 +131,7 @@ def grouped_matmul(
 def _check_order(operator: str, rows: Tensor, order: Tensor, padded_mode: bool) -> None:
     _require(not padded_mode, operator, "padded_mode must be False")
     _require(rows.dim() == 2 and rows.dtype in _FLOATS, operator, "the tokens are a matrix of fp16, bf16 or fp32")
+    _require(len(order) or not operator.endswith("_grad"), operator, "a backward pass takes at least one token")
     _require(order.dim() == 1 and order.dtype == torch.int, operator, "sorted_indices is one-dimensional int32")
 
 

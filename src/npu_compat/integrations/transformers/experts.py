@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import sys
 from collections.abc import Callable
@@ -12,17 +13,20 @@ from torch import Tensor
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.origins import is_defined_in, is_unpatched
 from npu_compat.core.table import Skip
 from npu_compat.fusion import questions
 from npu_compat.fusion.experts import lists
-from npu_compat.kernels import activation, experts, is_fusable
-from npu_compat.kernels.checked import Fusion
+from npu_compat.kernels import activation, expert_routing, is_fusable
+from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.torch_internals import modes
+from npu_compat.torch_internals import mode_stacks, modes, module_hooks
 from npu_compat.torch_internals.module_hooks import is_hooked
 
 _Forward = Callable[[Any, Tensor, Tensor, Tensor], Any]  # It takes the module, tokens, their experts and probs.
 _PARAMETERS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
+
+_is_in_own_block = contextvars.ContextVar("_is_in_own_block", default=False)
 
 
 def _checked(fused: _Forward, original: _Forward) -> _Forward:
@@ -33,15 +37,38 @@ def _checked(fused: _Forward, original: _Forward) -> _Forward:
         if not is_fusable(x):
             return None
         if torch.compiler.is_compiling():
-            return None if any(each.is_off for each in fusions.values()) else fused(module, x, indices, probs)
+            is_off = any(each.is_off for each in fusions.values()) or any(map(is_hooked, module.children()))
+            return None if is_off else fused(module, x, indices, probs)
+        if modes.is_transformed() or mode_stacks.are_functions_intercepted():
+            return None
         kind = type_before_parametrizations(module)  # PEFT's LoRA makes a new subclass for each call.
+        if not _runs_only_library_code(module):
+            record_unfused(kind.__name__, "experts", "its activation has a hook, or is not one of transformers' own")
+            return None
         if kind not in fusions:
             routes = (functools.partial(_with_weights, each) for each in (fused, original))
-            fusions[kind] = Fusion(kind.__name__, "experts", *routes, experts.first_tokens)  # type: ignore[call-arg]
+            fusions[kind] = Fusion(kind.__name__, "experts", *routes, expert_routing.first_tokens)  # type: ignore[call-arg]
         weights = [getattr(module, name, None) for name in _PARAMETERS]
-        return None if modes.is_transformed() else fusions[kind].attempt(x, indices, probs, module, *weights)
+        return fusions[kind].attempt(x, indices, probs, module, *weights)
 
     return attempt
+
+
+def _runs_only_library_code(module: Any) -> bool:
+    """The first-call check runs a module's parts again, and grouping changes their calls. Neither may be noticed."""
+    functions = [
+        getattr(module, name) for name in ("act_fn", "_apply_gate", "_apply_post_expert_norm") if hasattr(module, name)
+    ]
+    for name, child in module.named_children():
+        if name == "parametrizations":  # They compute the weights, once and before the rest.
+            continue
+        for part in child.modules():
+            home = type(part).__module__
+            is_known = home == "torch.nn.modules.activation" or home.startswith("transformers.")
+            if not is_known or isinstance(part, torch.nn.RReLU) or is_hooked(part):  # RReLU draws random numbers.
+                return False
+            functions.append(part.forward)
+    return all(isinstance(each, torch.nn.Module) or is_defined_in(each, "torch", "transformers") for each in functions)
 
 
 def _with_weights(forward: _Forward, x: Tensor, indices: Tensor, probs: Tensor, module: Any, *weights: Any) -> Any:
@@ -54,9 +81,8 @@ def _with_weights(forward: _Forward, x: Tensor, indices: Tensor, probs: Tensor, 
 
 def _gated(module: Any, both: Tensor, own_formula: Callable[[Tensor], Tensor]) -> Tensor:
     """`act_fn` of the first half times the second, in one launch if that is SiLU."""
-    act = module.act_fn
-    is_plain = not torch.compiler.is_compiling() and not (isinstance(act, torch.nn.Module) and is_hooked(act))
-    result = activation.gated(both) if is_plain and questions.is_silu(act) else None
+    is_silu = not torch.compiler.is_compiling() and questions.is_silu(module.act_fn)
+    result = activation.gated(both) if is_silu else None
     return own_formula(both) if result is None else result
 
 
@@ -82,11 +108,14 @@ def _registered_experts(default_gate: Any, module: Any, x: Tensor, indices: Tens
     first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     weights = [getattr(module, name) for name in (first, "down_proj")]
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in (first, "down_proj")]
-    if not experts.takes(x, indices, probs, weights, module.num_experts) or len(weights[0]) != module.num_experts:
+    if (
+        not expert_routing.takes(x, indices, probs, weights, module.num_experts)
+        or len(weights[0]) != module.num_experts
+    ):
         return None
     up, down = weights if module.is_transposed else (weight.transpose(1, 2) for weight in weights)
     # As in transformers' own grouped_mm, the weights choose the dtype, whatever autocast says.
-    routing = experts.Routing(x.to(up.dtype), indices, len(up), getattr(module, "_is_expert_parallel", True))
+    routing = expert_routing.Routing(x.to(up.dtype), indices, len(up), getattr(module, "_is_expert_parallel", True))
     rows = routing.linear(routing.rows, up, biases[0])
     if first == "up_proj":
         rows = module.act_fn(rows)
@@ -96,7 +125,7 @@ def _registered_experts(default_gate: Any, module: Any, x: Tensor, indices: Tens
         rows = module._apply_gate(rows)
     rows = routing.linear(rows.to(down.dtype), down, biases[1])
     if getattr(module, "has_post_expert_norm", False):
-        rows = module._apply_post_expert_norm(rows, routing.expert_of_each_row())
+        rows = module._apply_post_expert_norm(rows, routing.expert_of_each_row().long())
     return routing.combine(rows, probs).to(x.dtype)
 
 
@@ -105,6 +134,7 @@ def qwen3_vl(edits: Edits) -> None:
         return _gated(module, both, lambda both: module.act_fn(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1])
 
     _fuse_version_4(edits, "qwen3_vl_moe", "Qwen3VLMoeTextExperts", gate, ("routing_weights", "router_indices"))
+    edits.wrap(_class_of_version_4("qwen3_vl_moe", "Qwen3VLMoeTextSparseMoeBlock"), "forward", _vouching)
 
 
 def gpt_oss(edits: Edits) -> None:
@@ -113,6 +143,7 @@ def gpt_oss(edits: Edits) -> None:
         return (up + 1) * (gate * (gate * module.alpha).sigmoid())
 
     _fuse_version_4(edits, "gpt_oss", "GptOssExperts", gate, ("router_indices", "routing_weights"))
+    edits.wrap(_class_of_version_4("gpt_oss", "GptOssMLP"), "forward", _vouching)
 
 
 def deepseek_v2(edits: Edits) -> None:
@@ -120,12 +151,14 @@ def deepseek_v2(edits: Edits) -> None:
 
     def grouped_first(own_loop: _Forward) -> _Forward:
         def moe(self: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weight: Tensor) -> Any:
-            out = None if self.ep_rank else lists.mix(self, hidden_states, topk_ids, topk_weight)
+            out = None
+            if not self.ep_rank:
+                out = lists.mix(type(self).__name__, self.experts, hidden_states, topk_ids, topk_weight, True)
             return own_loop(self, hidden_states, topk_ids, topk_weight) if out is None else out
 
         return moe
 
-    edits.wrap(_class_of_version_4("deepseek_v2", "DeepseekV2MoE"), "moe", grouped_first)
+    edits.wrap(_unpatched_class_of_version_4("deepseek_v2", "DeepseekV2MoE", "moe"), "moe", grouped_first)
 
 
 def _class_of_version_4(model: str, name: str) -> Any:
@@ -134,17 +167,51 @@ def _class_of_version_4(model: str, name: str) -> Any:
     return getattr(sys.modules[f"transformers.models.{model}.modeling_{model}"], name)
 
 
-def _fuse_version_4(edits: Edits, model: str, name: str, gate: Callable[..., Tensor], order: tuple[str, str]) -> None:
-    """These take routing weights for every expert, zero outside the top k. In inference they run every expert."""
+def _unpatched_class_of_version_4(model: str, name: str, method: str) -> Any:
     cls = _class_of_version_4(model, name)
+    if not is_unpatched(cls, method, "transformers"):
+        raise Skip(f"another library has replaced {name}.{method}")
+    return cls
+
+
+def _vouching(own_forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Tells a block's experts that their routing weights are zero outside the top k, if nobody can have edited them."""
+    is_own = is_defined_in(own_forward, "transformers")
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return own_forward(self, *args, **kwargs)
+        parts = [self.experts, *([self.router] if hasattr(self, "router") else [])]
+        token = _is_in_own_block.set(is_own and all(map(_is_untouched, parts)))
+        try:
+            return own_forward(self, *args, **kwargs)
+        finally:
+            _is_in_own_block.reset(token)
+
+    return forward
+
+
+def _is_untouched(module: Any) -> bool:
+    """accelerate's `forward` on an instance only moves tensors, before it calls `_old_forward`."""
+    if any(module_hooks.GLOBAL_HOOKS) or any(getattr(module, name) for name in module_hooks.HOOKS):
+        return False
+    is_dispatched = is_defined_in(getattr(module.forward, "func", None), "accelerate")
+    return is_defined_in(module._old_forward if is_dispatched else module.forward, "transformers")
+
+
+def _fuse_version_4(edits: Edits, model: str, name: str, gate: Callable[..., Tensor], order: tuple[str, str]) -> None:
+    """These take a routing weight for every expert. Training reads those of the top k, and evaluation all of them."""
+    cls = _unpatched_class_of_version_4(model, name, "forward")
     own_forward = cls.forward
 
     def fused(module: Any, x: Tensor, indices: Tensor, probs: Tensor) -> Tensor | None:
         up, down = module.gate_up_proj, module.down_proj
-        if not experts.takes(x, indices, probs, (up, down), len(up)) or not (autocast_dtype(x) or x.dtype == up.dtype):
+        if not expert_routing.takes(x, indices, probs, (up, down), len(up)) or not (
+            autocast_dtype(x) or x.dtype == up.dtype
+        ):
             return None
         # Only gpt-oss has expert parallelism in this version.
-        routing = experts.Routing(x.to(autocast_dtype(x) or x.dtype), indices, len(up), model == "gpt_oss")
+        routing = expert_routing.Routing(x.to(autocast_dtype(x) or x.dtype), indices, len(up), model == "gpt_oss")
         rows = routing.linear(routing.rows, up, getattr(module, "gate_up_proj_bias", None))
         rows = routing.linear(gate(module, rows).to(rows.dtype), down, getattr(module, "down_proj_bias", None))
         return routing.combine(rows, probs).to(x.dtype)
@@ -158,9 +225,11 @@ def _fuse_version_4(edits: Edits, model: str, name: str, gate: Callable[..., Ten
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(order, args, strict=False), **kwargs)
         indices, every = given.get("router_indices"), given.get("routing_weights")
-        if is_fusable(hidden_states) and indices is not None and every is not None:
+        is_sparse = self.training or (not torch.compiler.is_compiling() and _is_in_own_block.get())
+        if is_sparse and is_fusable(hidden_states) and indices is not None and every is not None:
             probs = every.gather(1, indices.clamp(max=every.shape[1] - 1))
-            if (out := attempt(self, hidden_states.flatten(0, -2), indices, probs)) is not None:
+            out = attempt(self, hidden_states.flatten(0, -2), indices, probs)
+            if out is not None:
                 return out.view(len(hidden_states), -1, out.shape[-1])
         return own_forward(self, hidden_states, *args, **kwargs)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from npu_compat.core.table import Skip
 from npu_compat.kernels import experts, is_fusable
 from npu_compat.kernels.checked import Fusion
 from npu_compat.kernels.precision import without_autocast
-from npu_compat.torch_internals import dispatcher
+from npu_compat.torch_internals import dispatcher, registry
 
 
 def apply(edits: Edits) -> None:
@@ -31,7 +30,7 @@ def apply(edits: Edits) -> None:
         with torch.no_grad(), without_autocast(a):  # On CUDA, autocast has no rule for this operator.
             return torch.bmm(a, b) if offs is None else fusions[a.dim(), b.dim()](a, b, offs)
 
-    dispatcher.library_until_undone(edits, "aten").impl(operators[0], kernel, "PrivateUse1")
+    registry.add_kernel(edits, operators[0], registry.NPU, kernel)
 
 
 def _check(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype | None) -> None:
@@ -70,11 +69,6 @@ def _plain(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     """CUDA leaves the rows after the last group unwritten. Here they are NaN, which the first-call check skips."""
     if a.dim() == 3:
         return _plain(b.t(), a.transpose(1, 2), offs).t().contiguous()
-    groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
-    out = a.new_full((len(groups), len(a), b.shape[1]) if b.dim() == 2 else (len(a), b.shape[2]), torch.nan)
-    for number, group in enumerate(groups):
-        if b.dim() == 2:
-            out[number] = a[:, group] @ b[group]
-        else:
-            out[group] = a[group] @ b[number]
-    return out
+    if b.dim() == 3:
+        return experts.plain_grouped_matmul(a, [b], offs, experts.GROUPS_OF_ROWS)
+    return experts.zero_empty_groups(experts.plain_grouped_matmul(a, [b], offs, experts.GROUPS_OF_K), offs, False)

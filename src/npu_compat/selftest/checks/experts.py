@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_compat.kernels.experts import Routing
+from npu_compat.kernels.expert_routing import Routing
 from npu_compat.selftest.checks.common import Setting, Yields, compare, half_dtype, random, require_operator
 
 _TOKENS, _EXPERTS, _WIDTH = 50, 6, 64
