@@ -1,6 +1,7 @@
 """The real liger-kernel is installed, without Triton. The reference is the same model on the CPU, with no request."""
 
 import copy
+import functools
 import pickle
 import sys
 
@@ -103,6 +104,67 @@ def test_the_option_is_obeyed_and_copies_work():
     request(ours)
     assert same_training(copy.deepcopy(theirs), copy.deepcopy(ours))[1].logits is None
     same_training(theirs, pickle.loads(pickle.dumps(ours)))
+
+
+@pytest.mark.parametrize("is_dispatched", [False, True])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_uses_its_own_weights(duplicate, is_dispatched):
+    theirs, ours = twins()
+    if is_dispatched:  # This is the form of accelerate's hooks.
+        ours.forward = functools.partial(call_forward, ours)
+    request(ours)
+    twin = duplicate(ours)
+    ours.lm_head.weight.data.mul_(3)
+    assert same_training(theirs, twin)[1].logits is None
+
+
+def call_forward(model, *args, **kwargs):
+    return type(model).forward(model, *args, **kwargs)
+
+
+def test_a_request_for_one_model_leaves_the_others_and_subclasses_their_logits():
+    class WithZLoss(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            outputs = super().forward(input_ids, labels=labels)
+            outputs.loss = outputs.loss + outputs.logits.logsumexp(-1).mean()
+            return outputs
+
+    request(twins()[1])
+    theirs, ours = twins()
+    assert same_training(theirs, ours)[1].logits is not None
+    theirs.__class__ = ours.__class__ = WithZLoss
+    request(ours)
+    with pytest.warns(npu_compat.FallbackWarning, match="not transformers' own"):
+        same_training(theirs, ours)
+
+
+def test_the_loss_sees_a_write_to_deferred_logits_after_a_look_without_gradients():
+    from transformers.loss import loss_utils
+
+    from npu_compat.integrations.transformers.deferred_logits import DeferredLogits
+
+    results, labels = [], text(2, 5)
+    for device, project in (("cuda", DeferredLogits), ("cpu", torch.nn.functional.linear)):
+        torch.manual_seed(0)
+        hidden, weight = (torch.randn(shape).to(device).requires_grad_() for shape in ((2, 5, 8), (64, 8)))
+        logits = project(hidden, weight, None)
+        with torch.no_grad():
+            logits.argmax(-1)
+        logits[..., :32] = -3
+        loss = loss_utils.ForCausalLMLoss(logits, labels.to(device), 64)
+        results.append([loss, *torch.autograd.grad(loss, [hidden, weight])])
+    for ours, theirs in zip(*results, strict=True):
+        close(ours, theirs)
+
+
+def test_a_wrapper_round_the_loss_function_gets_real_logits():
+    theirs, ours = twins()
+    own = theirs.loss_function
+    wrapper = functools.wraps(own)(lambda logits, **rest: own(2 * logits, **rest))
+    theirs.loss_function = ours.loss_function = wrapper
+    request(ours)
+    with pytest.warns(npu_compat.FallbackWarning, match="chunked causal loss"):
+        assert same_training(theirs, ours)[1].logits is not None
 
 
 def test_a_request_before_the_model_is_built(tmp_path):

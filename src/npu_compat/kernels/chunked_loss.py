@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_compat.kernels.gradients import differentiable_gradients
-from npu_compat.kernels.precision import autocast_dtype, cast, without_autocast
-from npu_compat.torch_internals import modes
+from npu_compat.kernels.precision import cast, without_autocast
+from npu_compat.torch_internals import backward, modes
 
 # A chunk holds about 8 bytes for each logit, or 14 with its projection. These counts keep that near 1 byte overall.
 _CHUNKS, _PROJECTED_CHUNKS = 8, 16
@@ -52,10 +52,8 @@ def projected_cross_entropy(
 ) -> Tensor:
     """The loss of ``finish(linear(hidden, weight, bias))``, where `finish` works on each logit by itself.
 
-    `predictions` is given the likeliest class of each row, a chunk at a time.
+    The operands share a dtype. `predictions` is given the likeliest class of each row, a chunk at a time.
     """
-    if dtype := autocast_dtype(hidden):
-        hidden, weight, bias = cast(hidden, dtype), cast(weight, dtype), None if bias is None else cast(bias, dtype)
     with without_autocast(hidden):
         return _Projected.apply(hidden, weight, bias, targets, finish, predictions, torch.is_grad_enabled())
 
@@ -84,27 +82,48 @@ class _Chunker:
         labels, columns, minus_ones, factors = self._parts[len(self.losses)]
         scores = logits.float().log_softmax(-1)
         self.losses.append(functional.nll_loss(scores, labels, ignore_index=self._ignore_index, reduction="sum"))
-        return scores.exp_().scatter_add_(1, columns, minus_ones).mul_(factors) if with_gradient else scores
+        # Selective checkpointing may have kept the scores, so they must not change in place.
+        return scores.exp().scatter_add_(1, columns, minus_ones).mul_(factors) if with_gradient else scores
 
 
 def _scaled(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """The saved gradients times `grad`, multiplied in float32."""
     factor = (grad if ctx.late_divisor is None else grad / ctx.late_divisor).reshape(1)
+    if backward.is_batched(grad):
+        return [None if saved is None else (saved * factor).to(saved.dtype) for saved in ctx.saved_tensors]
     results: list[Tensor | None] = []
     for saved in ctx.saved_tensors:
-        results.append(result := torch.empty_like(saved) if saved is not None and modes.graph_is_retained() else saved)
+        result = torch.empty_like(saved) if saved is not None and modes.graph_is_retained() else saved
+        results.append(result)
         if saved is not None:
             for source, target in zip(saved.chunk(_CHUNKS), result.chunk(_CHUNKS), strict=True):
                 target.copy_(source * factor)
     return results
 
 
-def _take_inputs(ctx: Any) -> tuple[Any, ...]:
+def _versions(inputs: tuple[Any, ...]) -> list[int]:
+    tensors = [part for each in inputs for part in (each if isinstance(each, Targets) else [each])]
+    return [each._version for each in tensors if isinstance(each, Tensor) and not each.is_inference()]
+
+
+def _keep_inputs(ctx: Any, *inputs: Any) -> None:
     """Only a second derivative needs the inputs. They are not saved tensors, since those must not change in place."""
+    ctx.inputs, ctx.versions = inputs, _versions(inputs)
+
+
+def _take_inputs(ctx: Any) -> tuple[Any, ...]:
+    """The inputs if this backward pass builds a graph, and otherwise nothing."""
     inputs = ctx.inputs
     if not modes.graph_is_retained():
         ctx.inputs = None
-    return inputs if torch.is_grad_enabled() else ()
+    if not torch.is_grad_enabled() or inputs is None:
+        return ()
+    if _versions(inputs) != ctx.versions:
+        raise RuntimeError(
+            "create_graph=True needs the logits and labels of the chunked loss as they were, but one has been modified "
+            "in place since. Modify a clone instead, or set NPU_COMPAT_DISABLE=chunked-loss."
+        )
+    return inputs
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -118,13 +137,15 @@ class _CrossEntropy(torch.autograd.Function):
                 chunker.add(logits[rows], False)
             else:
                 gradient[rows] = chunker.add(logits[rows], True)
-        ctx.inputs, ctx.late_divisor = (logits, targets), chunker.late_divisor
+        _keep_inputs(ctx, logits, targets)
+        ctx.late_divisor = chunker.late_divisor
         ctx.save_for_backward(gradient)
         return torch.stack(chunker.losses).sum() / targets.divisor
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if inputs := _take_inputs(ctx):
+        inputs = _take_inputs(ctx)
+        if inputs:
             return *differentiable_gradients(lambda logits: _plain(logits, inputs[1]), grad, inputs[0]), None, None
         return *_scaled(ctx, grad), None, None
 
@@ -173,13 +194,15 @@ class _Projected(torch.autograd.Function):
 
         for start in range(0, len(hidden), chunker.rows):
             add_chunk(slice(start, start + chunker.rows))
-        ctx.inputs, ctx.late_divisor = (hidden, weight, bias, targets, finish), chunker.late_divisor
+        _keep_inputs(ctx, hidden, weight, bias, targets, finish)
+        ctx.late_divisor = chunker.late_divisor
         ctx.save_for_backward(of_hidden, of_weight, of_bias)
         return torch.stack(chunker.losses).sum() / targets.divisor
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if inputs := _take_inputs(ctx):
+        inputs = _take_inputs(ctx)
+        if inputs:
             *operands, targets, finish = inputs
             gradients = differentiable_gradients(
                 lambda *each: _plain(finish(functional.linear(*each)), targets),

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 _CHUNK_LOGITS = 1 << 25
 
@@ -90,18 +89,30 @@ class _CrossEntropy(torch.autograd.Function):
         return losses.masked_fill(is_ignored, 0) + z_losses, z_losses
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         logits, lse, column, is_here, is_ignored = ctx.saved_tensors
         settings = ctx.settings
-        result = logits.data if settings.inplace_backward else torch.empty_like(logits)
+        if torch.is_grad_enabled():
+            if ctx.all_classes != logits.shape[1]:
+                raise RuntimeError("cross-entropy over a split vocabulary has no second derivative (create_graph=True)")
+            lse = _scaled(logits, settings).logsumexp(1)  # The saved one is not a part of the graph.
         on_label = is_here.float() * (settings.smoothing - 1)
-        per_row = (lse, column, on_label, grad.masked_fill(is_ignored, 0) * settings.logit_scale)
-        for chunk, into, row_lse, label, pull, factor in _chunks(logits, result, *(t[:, None] for t in per_row)):
+        factors = grad.masked_fill(is_ignored, 0) * settings.logit_scale
+        per_row = [each[:, None] for each in (lse, column, on_label, factors)]
+
+        def slope_of(chunk: Tensor, row_lse: Tensor, label: Tensor, pull: Tensor, factor: Tensor) -> Tensor:
             slope = (_scaled(chunk, settings) - row_lse).exp_()
+            if torch.is_grad_enabled():
+                slope = slope.clone()  # The gradient of exp needs its result as it is.
             if settings.lse_square_scale:
                 slope.mul_(1 + 2 * settings.lse_square_scale * row_lse)
             if settings.smoothing:
                 slope.sub_(settings.smoothing / ctx.all_classes)
-            into.copy_(slope.scatter_add_(1, label, pull).mul_(factor))
+            return slope.scatter_add_(1, label, pull).mul_(factor)
+
+        if torch.is_grad_enabled():
+            return slope_of(logits, *per_row).to(logits.dtype), None, None, None
+        result = logits.data if settings.inplace_backward else torch.empty_like(logits)
+        for into, *chunk in _chunks(result, logits, *per_row):
+            into.copy_(slope_of(*chunk))
         return result, None, None, None

@@ -1,12 +1,16 @@
 """The chunked causal loss, against torch's cross-entropy in float64 on the CPU."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils import checkpoint
 from transformers.loss import loss_utils
 
 from npu_compat.core import routes
 from npu_compat.integrations.transformers import loss as chunking
+from npu_compat.kernels.loss import cross_entropy_loss
 from support import close
 
 WORDS = 50
@@ -93,6 +97,49 @@ def test_another_librarys_cross_entropy_is_respected(monkeypatch):
     logits, labels = inputs()
     close(loss_utils.ForCausalLMLoss(logits.cuda(), labels.cuda(), WORDS), logits.mean())
     assert not routes.FUSIONS[NAME]["fused"]
+
+
+@pytest.mark.parametrize("disguise", [functools.wraps(F.cross_entropy), torch.enable_grad()])
+def test_a_patch_of_torchs_cross_entropy_is_respected_however_it_looks(disguise, monkeypatch):
+    logits, labels = inputs()
+    both(logits, labels)
+    original = F.cross_entropy
+    monkeypatch.setattr(F, "cross_entropy", disguise(lambda *a, **k: original(*a, **k, label_smoothing=0.5)))
+    close(*(loss_utils.ForCausalLMLoss(logits.to(each), labels.to(each), WORDS) for each in ("cuda", "cpu")))
+
+
+def test_a_second_derivative_after_a_write_to_the_logits_is_an_error():
+    actual, ours, _, _ = both(*inputs())
+    ours.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified in place"):
+        torch.autograd.grad(actual, ours, create_graph=True)
+
+
+def test_batched_gradients_and_selective_checkpointing():
+    def contexts():
+        return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten._log_softmax.default])
+
+    results, (logits, labels) = [], inputs()
+    for device in ("cuda", "cpu"):
+        leaf = logits.to(device).requires_grad_()
+        loss = functools.partial(loss_utils.ForCausalLMLoss, labels=labels.to(device), vocab_size=WORDS)
+        [batched] = torch.autograd.grad(
+            loss(leaf), leaf, torch.tensor([1.0, 2.0], device=device), is_grads_batched=True
+        )
+        checkpoint.checkpoint(loss, leaf, use_reentrant=False, context_fn=contexts).backward()
+        results.append(batched + leaf.grad)
+    close(*results)
+
+
+def test_flash_attns_cross_entropy_has_a_second_derivative():
+    logits, labels = (each.flatten(0, 1) for each in inputs())
+    ours, theirs = logits.cuda().requires_grad_(), logits.double().requires_grad_()
+    actual = cross_entropy_loss(ours, labels.cuda(), label_smoothing=0.1, logit_scale=0.5, lse_square_scale=0.01)[0]
+    z_losses = 0.01 * (theirs / 2).logsumexp(1).square() * (labels >= 0)
+    expected = F.cross_entropy(theirs / 2, labels, label_smoothing=0.1, reduction="none") + z_losses
+    for losses, leaf in ((actual, ours), (expected, theirs)):
+        torch.autograd.grad(losses.square().sum(), leaf, create_graph=True)[0].square().sum().backward()
+    close(ours.grad, theirs.grad, 1e-3)
 
 
 def test_peak_memory():

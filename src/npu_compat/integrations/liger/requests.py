@@ -61,8 +61,9 @@ def _request(edits: Edits, definition: ast.FunctionDef, model_types: list[str]) 
         routes.fallback("changed", "Liger", why)
         if not options.arguments.get("fused_linear_cross_entropy"):
             return
-        if (model := options.arguments.get("model")) is not None:
-            skipped_logits.in_model(model)
+        model = options.arguments.get("model")
+        if model is not None:
+            skipped_logits.in_model(edits, model)
             return
         for cls in _language_models(model_types):
             skipped_logits.in_class(edits, cls)

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_compat.kernels.precision import without_autocast
 from npu_compat.torch_internals.torch_private import tree_map_only
 
 _Step = Callable[[Tensor], Tensor]
 
 
 class DeferredLogits:
-    """Remembers scaling and soft-capping, so that the loss can do them a chunk at a time. Any other use computes it."""
+    """Remembers scaling and soft-capping, so that the loss can do them a chunk at a time. Any other use computes it.
+
+    The operands have the dtype that autocast chose when the model called its projection.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,7 @@ class DeferredLogits:
         """If it is a list, the loss leaves the likeliest class of each row in it."""
         self.shape, self.device = torch.Size((*hidden.shape[:-1], len(weight))), hidden.device
         self.computed: Tensor | None = None
+        self._is_grad_enabled = torch.is_grad_enabled()
 
     def finish(self, projected: Tensor) -> Tensor:
         for step in self._steps:
@@ -38,12 +43,13 @@ class DeferredLogits:
 
     def tensor(self) -> Tensor:
         if self.computed is None:
-            self.computed = self.finish(torch.nn.functional.linear(self.hidden, self.weight, self.bias))
+            with torch.set_grad_enabled(self._is_grad_enabled), without_autocast(self.hidden):
+                self.computed = self.finish(torch.nn.functional.linear(self.hidden, self.weight, self.bias))
         return self.computed
 
     def _then(self, step: _Step) -> Any:
-        if self.computed is not None:
-            return step(self.computed)
+        if self.computed is not None or torch.is_grad_enabled() != self._is_grad_enabled:
+            return step(self.tensor())
         return DeferredLogits(self.hidden, self.weight, self.bias, self.predictions, (*self._steps, step))
 
     def _combined(self, function: Callable[[Any, Any], Tensor], other: Any) -> Any:
@@ -80,5 +86,6 @@ def _forward_to_the_tensor(name: str) -> None:
 
 
 # Python looks these up on the class, and so never asks `__getattr__`.
-for _name in "getitem setitem len iter neg add radd sub rsub rtruediv pow matmul lt le gt ge".split():  # noqa: SIM905
+_OPERATORS = "getitem setitem len iter neg abs add radd iadd sub rsub isub rtruediv pow matmul lt le gt ge eq ne"
+for _name in _OPERATORS.split():
     _forward_to_the_tensor(f"__{_name}__")
