@@ -37,11 +37,11 @@ class Refusal(NamedTuple):
     source: str
 
 
-def environment(folder, start):
+def environment(folder, start, library_source="recorder.cpp"):
     """`start`, the variables of an emulated process, with the recorder in place of the emulator's kernels."""
     package = Path(importlib.util.find_spec("torch_npu").origin).parent
     names = set(re.findall(rb"(aclnn\w+?)GetWorkspaceSize", (package / "lib/libtorch_npu.so").read_bytes()))
-    source = (HERE / "recorder.cpp").read_text() + "".join(f"OPERATOR({name.decode()})\n" for name in sorted(names))
+    source = (HERE / library_source).read_text() + "".join(f"OPERATOR({name.decode()})\n" for name in sorted(names))
     library = f"{folder}/libopapi.so"
     command = ["c++", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-xc++", "-", "-o", library]
     subprocess.run(command, input=source, text=True, check=True)
