@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 import recurrent_formulas as formulas
 from npu_compat.emulator import counters
@@ -62,7 +63,7 @@ CASES = {
         (1, 2),
         (5, 4),
         formulas.convolution,
-        lambda *inputs, **options: convolution.convolve(*inputs, silu=True, state_length=4, **options),
+        lambda *inputs, **options: convolution.convolve(*inputs, activation=functional.silu, state_length=4, **options),
     ),
 }
 # Samples shorter than the convolution, and edges on, before and after a chunk's.

@@ -6,6 +6,7 @@ capture it. A state holds the latest inputs, oldest first, as [rows or samples, 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,28 +18,30 @@ from npu_compat.kernels.recurrent import checks, constants
 from npu_compat.kernels.recurrent.chunks import is_traced, state_dtype
 from npu_compat.kernels.recurrent.packing import Spread
 
-
-def is_silu(activation: str | None) -> bool:
-    if activation not in (None, "silu", "swish"):
-        raise NotImplementedError(f"the convolution's activation must be None, silu or swish, not {activation!r}")
-    return activation is not None
+Activation = Callable[[Tensor], Tensor] | None
 
 
-def step(window: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+def activation_named(name: str | None) -> Activation:
+    if name not in (None, "silu", "swish"):
+        raise NotImplementedError(f"the convolution's activation must be None, silu or swish, not {name!r}")
+    return None if name is None else functional.silu
+
+
+def step(window: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     """The definition: one token's output from the latest inputs, as [..., channels, width], in float32."""
     zero = constants.on_device(window, state_dtype(window), constants.filled, 1, 0.0)
     out = torch.addcmul(zero, window, weight).sum(-1)  # The zero makes the products float32, with no launch for a cast.
     out = out if bias is None else out + bias
-    return functional.silu(out) if silu else out
+    return out if activation is None else activation(out)
 
 
-def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     """The output for a few new tokens, as [batch, tokens, channels]. They are shifted into `state`, in place."""
     _check(x, weight, bias, state, len(x))
     length, width = x.shape[1], weight.shape[1]
     row = torch.cat([state, x.mT], -1)
     state.copy_(row[..., length:])
-    return cast(step(row.unfold(-1, width, 1)[:, :, -length:].transpose(1, 2), weight, bias, silu), x.dtype)
+    return cast(step(row.unfold(-1, width, 1)[:, :, -length:].transpose(1, 2), weight, bias, activation), x.dtype)
 
 
 def convolve(
@@ -46,7 +49,7 @@ def convolve(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    silu: bool = False,
+    activation: Activation = None,
     dilation: int = 1,
     initial: Tensor | None = None,
     samples: Tensor | None = None,
@@ -82,7 +85,7 @@ def convolve(
             first = row.shape[1] - state_length
             is_kept = True if samples is None else (samples[:, first:] == samples[:, -1:])[..., None]
             final = (row[:, first:] * is_kept).mT
-    return functional.silu(out) if silu else out, final
+    return cast(out if activation is None else activation(out), x.dtype), final
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, count: int) -> None:
@@ -121,7 +124,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, taps: list[_Tap]) -
     out = wide * factors[-1] if bias is None else torch.addcmul(cast(bias, wide.dtype), wide, factors[-1])
     for tap in taps:
         out[:, tap.distance :].addcmul_(tap.within_samples(wide[:, : -tap.distance]), factors[tap.place])
-    return cast(out, x.dtype)
+    return out
 
 
 class _SumOfShifts(torch.autograd.Function):
@@ -137,7 +140,6 @@ class _SumOfShifts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
         _, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad = upcast(grad)
         factors = cast(weight, grad.dtype).T
         d_x, d_factors = grad * factors[-1], []
         for tap in ctx.taps:

@@ -23,9 +23,9 @@ def causal_conv1d_fn(
 ) -> Tensor | tuple[Tensor, Tensor | None]:
     """A token whose `seq_idx` is negative is padding, and its output is zero."""
     kept = weight.shape[-1] - 1 if return_final_states else None
-    silu = convolution.is_silu(activation)
+    function = convolution.activation_named(activation)
     out, final = convolution.convolve(
-        x.mT, weight, bias, silu=silu, initial=initial_states, samples=seq_idx, state_length=kept
+        x.mT, weight, bias, activation=function, initial=initial_states, samples=seq_idx, state_length=kept
     )
     out = (out if seq_idx is None else out.masked_fill(seq_idx[..., None] < 0, 0)).mT
     if final is not None and final_states_out is not None:
@@ -44,15 +44,15 @@ def causal_conv1d_update(
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
     """With `cache_seqlens`, each state is a ring, and the new tokens are written at that count modulo its length."""
-    tokens, silu = x[:, None] if x.dim() == 2 else x.mT, convolution.is_silu(activation)
+    tokens, function = x[:, None] if x.dim() == 2 else x.mT, convolution.activation_named(activation)
 
     def advance(state: Tensor) -> Tensor:
         if cache_seqlens is None:
-            return convolution.update(tokens, state, weight, bias, silu)
+            return convolution.update(tokens, state, weight, bias, function)
         size = state.shape[-1]
         oldest_first = (cache_seqlens[:, None, None].long() + torch.arange(size, device=x.device)) % size
         in_order = state.gather(2, oldest_first.expand_as(state))
-        out = convolution.update(tokens, in_order, weight, bias, silu)
+        out = convolution.update(tokens, in_order, weight, bias, function)
         state.scatter_(2, ((oldest_first + tokens.shape[1]) % size).expand_as(state), in_order)
         return out
 

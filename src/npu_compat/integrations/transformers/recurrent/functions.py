@@ -45,21 +45,24 @@ def causal_conv1d_fn(
     **keywords: Any,
 ) -> Tensor:
     found = samples.find(x.mT, keywords, room=weight.shape[-1] * dilation)
-    return _activated(convolution.convolve(x.mT, weight, bias, dilation=dilation, samples=found)[0], activation).mT
+    out, _ = convolution.convolve(x.mT, weight, bias, activation=_named(activation), dilation=dilation, samples=found)
+    return out.mT
 
 
 def causal_conv1d_update(
     x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
     tokens = x[:, None] if x.dim() == 2 else x.mT
-    out = _activated(convolution.update(tokens, conv_state, weight, bias, silu=False), activation)
+    out = convolution.update(tokens, conv_state, weight, bias, _named(activation))
     return out[:, 0] if x.dim() == 2 else out.mT
 
 
-def _activated(x: Tensor, activation: str | None) -> Tensor:
+def _named(activation: str | None) -> convolution.Activation:
+    if activation in (None, "silu", "swish"):
+        return convolution.activation_named(activation)
     from transformers.activations import ACT2FN
 
-    return x if activation is None else ACT2FN[activation](x)
+    return ACT2FN[activation]
 
 
 def mamba_chunk_scan_combined(

@@ -3,7 +3,7 @@
 The files served here choose that path once, as they are imported, and only for a device whose type is "cuda".
 """
 
-# Compat: transformers < 5.19. Later releases decorate a function for each kernel.
+# Compat: transformers < 5.27. That release decorates a function for each kernel, and 5.12 did not yet.
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from npu_compat.attention import tracing
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.recurrent import functions, samples
@@ -27,7 +28,7 @@ _DELTA_KERNELS = {
     "chunk_gated_delta_rule": functions.gated_delta_rule,
     "recurrent_gated_delta_rule": functions.gated_delta_rule,
 }
-# The path for CUDA reads these submodules' weights, and does not call them.
+# The path for CUDA reads these submodules' weights in place of calling them. Jamba calls `dt_proj`, without its bias.
 _BYPASSED = {"conv1d": nn.Conv1d, "conv": nn.Conv1d, "dt_proj": nn.Linear}
 
 
@@ -54,7 +55,7 @@ def serve(edits: Edits, modeling: ModuleType) -> bool:
             continue
         if hasattr(cls.forward, "_npu_compat_route"):
             is_served = True
-        elif "cuda_kernels_forward" in vars(cls) or "recurrent_gated_delta_rule" in _names_in(cls.forward):
+        elif "cuda_kernels_forward" in vars(cls) or _DELTA_KERNELS.keys() <= set(_names_in(cls.forward)):
             edits.wrap(cls, "forward", lambda original, cls=cls: _routed(edits, namespace, cls, original))  # type: ignore[misc]
             _supply_kernels(edits, namespace)
             is_served = True
@@ -80,9 +81,19 @@ def _routed(edits: Edits, namespace: dict[str, Any], cls: Any, original: Callabl
     for_cuda = vars(cls).get("cuda_kernels_forward")
     known = set(inspect.signature(for_cuda or original).parameters)
 
+    source = inspect.getsource(for_cuda or original)
+    uncalled = {name for name in _BYPASSED if f"self.{name}.weight" in source}
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if not on_card(x) or type(x) is not Tensor or not _may_bypass_submodules(self, x, kwargs):
+        # The path for CUDA branches on values, which one compiled graph cannot hold.
+        if not on_card(x) or type(x) is not Tensor or tracing.is_tracing_one_graph():
+            return original(self, *args, **kwargs)
+        return on_kernels(self, x, args, kwargs)
+
+    @tracing.never_traced
+    def on_kernels(self: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not _may_bypass_submodules(self, uncalled, x, kwargs):
             return original(self, *args, **kwargs)
         if for_cuda is None:
             kernels = (getattr(self, name) for name in _DELTA_KERNELS)
@@ -98,10 +109,10 @@ def _routed(edits: Edits, namespace: dict[str, Any], cls: Any, original: Callabl
     return forward
 
 
-def _may_bypass_submodules(layer: nn.Module, x: Tensor, keywords: dict[str, Any]) -> bool:
+def _may_bypass_submodules(layer: nn.Module, uncalled: set[str], x: Tensor, keywords: dict[str, Any]) -> bool:
     """An adapter or a hook on such a submodule runs only in the layer's own code, which cannot part packed samples."""
     parts = {name: part for name in _BYPASSED if (part := getattr(layer, name, None)) is not None}
-    adapted = [name for name, part in parts.items() if type(part) is not _BYPASSED[name]]
+    adapted = [name for name, part in parts.items() if name in uncalled and type(part) is not _BYPASSED[name]]
     if not adapted and not any(is_hooked(part) for part in parts.values()):
         return True
     # With hooks alone, as DeepSpeed's ZeRO-3 puts on every module, packed samples are served as they are on CUDA.

@@ -38,7 +38,7 @@ def causal_conv1d(
         x,
         weight,
         bias,
-        silu=convolution.is_silu(activation),
+        activation=convolution.activation_named(activation),
         initial=initial_state,
         samples=samples,
         bounds=bounds,
@@ -60,7 +60,7 @@ def causal_conv1d_update(
     if weight is None:
         raise ValueError("causal_conv1d_update needs a weight")
     tokens = x.reshape(-1, 1, len(weight))
-    out = convolution.update(tokens, cache, weight, bias, convolution.is_silu(activation)).reshape(x.shape)
+    out = convolution.update(tokens, cache, weight, bias, convolution.activation_named(activation)).reshape(x.shape)
     return out if residual is None else (out + residual).to(x.dtype), cache
 
 
@@ -76,7 +76,7 @@ class ShortConvolution(nn.Conv1d):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        convolution.is_silu(activation)
+        convolution.activation_named(activation)
         shape: dict[str, Any] = {"groups": hidden_size, "padding": kernel_size - 1}
         super().__init__(hidden_size, hidden_size, kernel_size, bias=bias, device=device, dtype=dtype, **shape)
         self.hidden_size, self.activation, self.backend = hidden_size, activation, backend

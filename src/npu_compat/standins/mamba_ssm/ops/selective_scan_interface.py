@@ -70,7 +70,7 @@ def mamba_inner_fn(
         return normed(projected if bias is None else projected + bias, weight)[:, :, None]
 
     x, gate = xz.mT.chunk(2, -1)
-    x, _ = convolution.convolve(x, conv1d_weight.squeeze(1), conv1d_bias, silu=True)
+    x, _ = convolution.convolve(x, conv1d_weight.squeeze(1), conv1d_bias, activation=functional.silu)
     projected, rank, size = functional.linear(x, x_proj_weight), delta_proj_weight.shape[1], A.shape[-1]
     dt = normed(functional.linear(projected[..., :rank], delta_proj_weight), dt_rms_weight)
     B = matrix(B, projected[..., rank : rank + size], B_proj_bias, b_rms_weight)

@@ -82,7 +82,7 @@ def mamba_split_conv1d_scan_combined(
     bypassing = zxbcdt.shape[-1] - channels - convolved - heads
     mlp, gate, mixed, dt = zxbcdt.split([bypassing, channels, convolved, heads], -1)
     mixed, _ = convolution.convolve(
-        mixed, conv1d_weight, conv1d_bias, silu=convolution.is_silu(activation), samples=seq_idx
+        mixed, conv1d_weight, conv1d_bias, activation=convolution.activation_named(activation), samples=seq_idx
     )
     x = mixed[..., :channels].unflatten(2, (heads, width))
     B, C = mixed[..., channels:].unflatten(2, (2, ngroups, -1)).unbind(2)
