@@ -48,6 +48,27 @@ NEEDED = {"num_experts_per_tok", "n_routed_experts", "num_experts", "n_group", "
 NEEDED |= {"n_shared_experts"}
 TOKEN_IDS = {"pad": 0, "bos": 1, "eos": 2, "dec": 1, "ima": 120, "vid": 121}
 WITH_MROPE = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v"}
+# The defaults of these hybrids lack attention layers, need CUDA, or have sizes that depend on each other.
+BY_MODEL_TYPE = {
+    "bailing_hybrid": {"n_group": 2, "num_experts": 4, "head_dim": 16},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "inkling2_text": {"swa_num_attention_heads": 4, "swa_head_dim": 16, "unpadded_vocab_size": 128, "rel_extent": 16},
+    "jamba": {"use_mamba_kernels": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 8},
+    "zamba2": {"mamba_headdim": 16, "attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba": {
+        "use_mamba_kernels": False,
+        "num_hidden_layers": 8,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
+}
+BY_MODEL_TYPE["inkling2_loop_text"] = BY_MODEL_TYPE["inkling2_text"]
+BY_MODEL_TYPE["zamba"]["layers_block_type"] = None
 
 
 def entries():
@@ -114,7 +135,7 @@ def shrunk(config, is_decoder, is_plain):
         new["pad_token_id"] = 0
     if is_decoder and "is_decoder" in new:
         new["is_decoder"] = True
-    return new
+    return new | BY_MODEL_TYPE.get(config.model_type, {})
 
 
 def tiny_config(kind, model_type, model_class, is_plain):
