@@ -40,6 +40,27 @@ PATCHES: tuple[Patch, ...] = (
         "A transformers 4 that was imported before the layer does not go on to load TensorFlow.",
     ),
     Patch(
+        "transformers-hides-npu",
+        "transformers.utils.import_utils",
+        "integrations.one_machine:hide_the_npu",
+        "`is_torch_npu_available()` is false for axolotl, which then accepts flash attention, sdpa and quantisation.",
+        arguments=("transformers.utils.import_utils", "is_torch_npu_available"),
+    ),
+    Patch(
+        "torch-hides-npu",
+        "torch_npu",
+        "integrations.one_machine:hide_the_npu",
+        "`torch.npu.is_available()` is false for axolotl and xfuser, and true for all other code.",
+        arguments=("torch_npu.npu", "is_available"),
+    ),
+    Patch(
+        "verl-platform",
+        "verl.plugin.platform.platform_cuda",
+        "integrations.one_machine:hide_nvidia_smi_from_verl",
+        "verl takes its Ascend platform, although `nvidia-smi` answers.",
+        since="0.9",
+    ),
+    Patch(
         "npu-grad-scaler",
         "torch_npu",
         "integrations.accelerate:scale_fused_optimizers",

@@ -26,4 +26,18 @@ NATIVE_BY_DEFAULT = {
     "mmcv": "It has Ascend operators, and would send tensors that say `is_cuda` to its CUDA ones.",
     "torchvision": "It refuses to import if its own CUDA version differs from torch's.",
     "torchaudio": "It refuses to import if its own CUDA version differs from torch's.",
+    "groundingdino": "It would call its CUDA extension in place of its plain PyTorch attention.",
+    "verl": "It has an Ascend platform, and applies its Ascend patches even on its CUDA one.",
+    "areal": "It has an Ascend platform, and takes a CUDA card that is not NVIDIA's for an unknown one.",
+    "xtuner": "It has Ascend operators, and would choose some of them and some Triton kernels.",
+    "colossalai": "It has an Ascend accelerator, and would build CUDA extensions for its optimizers.",
+    "veomni": "It chooses Ascend kernels whenever torch_npu is installed, so its device must match them.",
+    "diffsynth": "It has an Ascend path, parts of which it takes even when it is told CUDA.",
+}
+
+# These packages run better on their CUDA path than on their Ascend one. They are told "CUDA" like any other, and
+# neither torch nor transformers tells them of the NPU.
+CUDA_ONLY = {
+    "axolotl": "On an NPU it refuses flash attention, sdpa, tf32 and quantised models, which all run under the layer.",
+    "xfuser": "On an NPU it turns flash_attn off, for a back end that ignores is_causal and cannot run in a ring.",
 }

@@ -1,0 +1,44 @@
+"""Closes the side doors by which a project would see a second kind of card, and mix its CUDA and Ascend paths."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from npu_compat.core import callers, packages
+from npu_compat.core.edits import Edits
+
+
+def hide_the_npu(edits: Edits, module: str, question: str) -> None:
+    """Answers "no" when one of `packages.CUDA_ONLY` asks for an NPU. Everyone else gets the true answer."""
+    edits.wrap(sys.modules[module], question, _by_who_asks)
+
+
+def _by_who_asks(original: Any) -> Callable[..., bool]:
+    def is_available(*args: Any, **kwargs: Any) -> bool:
+        if not original(*args, **kwargs):
+            return False
+        import torch
+
+        if torch.compiler.is_compiling():  # Dynamo cannot trace a look at the stack.
+            return True
+        module = str(sys._getframe(1).f_globals.get("__name__"))
+        return not (module.partition(".")[0] in packages.CUDA_ONLY and callers.IS_APPLICATION[module])
+
+    if hasattr(original, "cache_clear"):
+        vars(is_available)["cache_clear"] = original.cache_clear
+    return is_available
+
+
+def hide_nvidia_smi_from_verl(edits: Edits) -> None:
+    """verl takes its NVIDIA platform wherever `nvidia-smi` runs, and the layer supplies that command."""
+    module = sys.modules["verl.plugin.platform.platform_cuda"]
+
+    def asking_torch_only(original: Any) -> Callable[..., bool]:
+        def is_platform_available(platform: Any, use_smi_check: bool = False) -> bool:
+            return bool(original(platform, use_smi_check and callers.IS_APPLICATION[module.__name__]))
+
+        return is_platform_available
+
+    edits.wrap(module.PlatformCUDA, "is_platform_available", asking_torch_only)
