@@ -26,6 +26,8 @@ from npu_compat.attention.rows import numbers, to_card
 _NAMES = ("query", "key", "value")
 _LSE_ALIGNMENT = 32
 _NO_MASK, _FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = range(3)  # The values of custom_mask_type.
+# Compat: torch < 2.7. Its flash operators return a seed and an offset, where later ones return both in one tensor.
+_FLASH_STATE_IS_TWO_SCALARS = torch.ops.aten._flash_attention_forward.default._schema.returns[2].name == "philox_seed"
 
 
 def _swapped(*tensors: Tensor) -> list[Tensor]:
@@ -106,6 +108,8 @@ def flash_attention_forward(
 
 
 def _flash_results(out: Tensor, lse: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+    if _FLASH_STATE_IS_TWO_SCALARS:
+        return out, lse, state[0].clone(), state[1].clone(), out.new_empty(0)
     return out, lse, state.view(torch.uint64), state.new_zeros((), dtype=torch.uint64), out.new_empty(0)
 
 
@@ -129,7 +133,7 @@ def flash_attention_backward(
     dropout: float,
     is_causal: bool,
     random_state: Tensor,
-    unused: Tensor,
+    offset: Tensor,
     *,
     scale: float | None = None,
     window_size_left: int | None = None,
@@ -139,6 +143,8 @@ def flash_attention_backward(
     passes = _passes(
         (q, k, v), Pattern(samples, _flash_band(is_causal, window_size_left, window_size_right)), dropout, scale
     )
+    if dropout and _FLASH_STATE_IS_TWO_SCALARS:
+        random_state = torch.stack([random_state, offset])
     return tuple(passes.backward(grad, (q, k, v), out, lse, random_state))
 
 

@@ -18,7 +18,8 @@ from npu_compat.patches.attention import flex_graphs
 def apply(edits: Edits) -> None:
     edits.wrap(upstream, "flex_attention", _flex_attention)
     edits.wrap(upstream, "create_block_mask", _create_block_mask)
-    edits.wrap(upstream, "_validate_device", _accepting_the_card)
+    if hasattr(upstream, "_validate_device"):  # Compat: torch < 2.6. It does not check the device.
+        edits.wrap(upstream, "_validate_device", _accepting_the_card)
     edits.wrap(upstream, "_dense_to_ordered", _sorting_floats)
     flex_graphs.register(edits)
 
@@ -98,7 +99,13 @@ def _create_block_mask(original: Callable[..., Any]) -> Callable[..., Any]:
         height, width = (size, size) if isinstance(size, int) else size
         leading, lengths = (given["B"] or 1, given["H"] or 1), (given["Q_LEN"], given["KV_LEN"])
         partial, full = flex_masks.blocks_under(given["mask_mod"], leading, lengths, height, width, device)
-        blocks = (partial, full) if given.get("separate_full_blocks", True) else (partial | full, None)
-        return upstream._create_sparse_block_from_block_mask(blocks, given["mask_mod"], lengths, height, width)
+        if given.get("separate_full_blocks", True):
+            lists = (*upstream._dense_to_ordered(partial), *upstream._dense_to_ordered(full))
+        else:
+            lists = upstream._dense_to_ordered(partial | full)
+        options = {"BLOCK_SIZE": (height, width), "mask_mod": given["mask_mod"]}
+        if flex_graphs.MASKS_HAVE_LENGTHS:
+            options["seq_lengths"] = lengths
+        return upstream.BlockMask.from_kv_blocks(*lists, **options)
 
     return create_block_mask

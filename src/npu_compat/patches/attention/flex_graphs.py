@@ -6,6 +6,7 @@ matrix. These kernels take its place for the NPU.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -20,6 +21,8 @@ from npu_compat.core.edits import Edits
 from npu_compat.patches.attention.aten_operators import as_python_code
 
 _BLOCK_LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+# Compat: torch < 2.6. Its BlockMask keeps no lengths, and captured tensors get no gradients.
+MASKS_HAVE_LENGTHS = "seq_lengths" in inspect.signature(upstream.BlockMask.from_kv_blocks).parameters
 _LOG2_E = 1 / math.log(2)  # The operator counts its statistics in base 2.
 
 
@@ -43,8 +46,7 @@ def _attend(
     from npu_compat.patches.attention import flex_routes
 
     block_mask = SimpleNamespace(
-        **dict(zip(_BLOCK_LISTS, blocks[2:], strict=False)),
-        shape=blocks[:2],
+        **dict(zip(_BLOCK_LISTS, blocks[2:] if MASKS_HAVE_LENGTHS else blocks, strict=False)),
         BLOCK_SIZE=blocks[-3:-1],
         mask_mod=lambda *indices: blocks[-1](*indices, *mask_buffers),
     )
@@ -104,4 +106,4 @@ def _backward(
     gradients = [
         torch.empty_like(each).copy_(next(shares)) if leaf else None for each, leaf in zip(given, is_leaf, strict=True)
     ]
-    return *gradients[:3], tuple(gradients[3:])
+    return (*gradients[:3], tuple(gradients[3:])) if MASKS_HAVE_LENGTHS else tuple(gradients[:3])

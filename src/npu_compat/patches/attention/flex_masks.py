@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import flex_attention as upstream
+from torch.nn.functional import pad
 
 from npu_compat.attention import host_copies, stripes
 from npu_compat.attention.key_ranges import Shape
@@ -113,12 +113,14 @@ def blocks_under(
     mask_mod: Any, leading: tuple[int, int], lengths: tuple[int, int], height: int, width: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Which blocks are partly visible, and which fully. torch's own function builds the whole mask at once."""
-    mod, parts = RecordedMod(mask_mod, device), []
+    mod, counts = RecordedMod(mask_mod, device), []
     for rows in stripes.cut(lengths[0], math.prod(leading) * lengths[1], height):
         visible = mod.over(indices_for(mod, *leading, rows, slice(0, lengths[1]), device))
-        parts.append(upstream._convert_mask_to_block_mask(visible, height, width, separate_full_blocks=True))
-    partial, full = (torch.cat(each, 2).expand(*leading, -1, -1) for each in zip(*parts, strict=True))
-    return partial, full
+        padded = pad(visible, (0, -visible.shape[3] % width, 0, -visible.shape[2] % height))
+        counts.append(padded.unflatten(3, (-1, width)).unflatten(2, (-1, height)).sum((3, 5)))
+    count = torch.cat(counts, 2).expand(*leading, -1, -1)
+    full = count == height * width
+    return (count > 0) & ~full, full
 
 
 def indices_for(mod: RecordedMod, batch: int, heads: int, rows: slice, keys: slice, device: Any) -> list[Tensor]:

@@ -52,8 +52,9 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, enable_gqa: bool)
         checks.same_device("block_mask", block_mask.kv_num_blocks, q)
         lengths = (q.shape[2], k.shape[2])
         is_one_block = min(block_mask.BLOCK_SIZE) >= upstream._LARGE_SPARSE_BLOCK_SIZE
-        if tuple(block_mask.shape[-2:]) != lengths and not is_one_block:
-            raise ValueError(f"block_mask was created for the lengths {tuple(block_mask.shape[-2:])}, not {lengths}")
+        made_for = tuple(getattr(block_mask, "seq_lengths", lengths))  # A compiled graph has checked them already.
+        if made_for != lengths and not is_one_block:
+            raise ValueError(f"block_mask was created for the lengths {made_for}, not {lengths}")
     return (q, k, v) if len(k) == len(q) else (q, k.expand(len(q), -1, -1, -1), v.expand(len(q), -1, -1, -1))
 
 
