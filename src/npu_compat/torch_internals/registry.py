@@ -111,9 +111,9 @@ class _Slot:
                 if CAN_CALL_A_REPLACED_KERNEL:
                     return self._former(_C.DispatchKeySet(_C.DispatchKey.PrivateUse1), *args, **kwargs)
                 return self.operator(*args, **kwargs)
-        generic = _generic_key(self.operator, AUTOGRAD)
+        generic = generic_kernel(self.operator, AUTOGRAD)
         if generic is not None:
-            return self.operator._op_dk(generic, *args, **kwargs)
+            return generic(*args, **kwargs)
         with _C._AutoDispatchBelowAutograd():
             return self.operator(*args, **kwargs)
 
@@ -179,6 +179,14 @@ def has_kernel(operator: Any, key: str) -> bool:
     return _has_a_foreign_kernel(operator, key) or (slot is not None and _has_our_kernel(slot))
 
 
+def generic_kernel(operator: Any, key: str) -> Kernel | None:
+    """The kernel that torch has for any device, which can stand in for the one at the key NPU or AUTOGRAD."""
+    for alias in (_COMPOSITE, "Autograd" if key == AUTOGRAD else "CompositeExplicitAutograd"):
+        if dispatcher.has_kernel(operator, alias):
+            return functools.partial(operator._op_dk, getattr(_C.DispatchKey, alias))
+    return None
+
+
 def owners() -> dict[tuple[str, str], list[Edits]]:
     """The patches that stand at each operator and key, oldest first."""
     return {place: [link.owner for link in slot.links] for place, slot in _slots.items()}
@@ -213,16 +221,13 @@ def _keys_to_wrap(operator: Any, above_autograd: bool) -> list[str]:
     # A composite operator is taken apart at autograd's key, unless the device has a kernel for it.
     if is_composite and (above_autograd or not _has_a_foreign_kernel(operator, NPU)):
         return [NPU, AUTOGRAD]
-    above = [AUTOGRAD] if above_autograd else []
-    if CAN_CALL_A_REPLACED_KERNEL:
-        return [NPU, *above]
-    # Compat: torch < 2.9. The device's kernel must stay in place to be called, so we stand at the key before it.
-    # A factory has a kernel there too. For it we take the device's key, and torch's generic kernel does the work.
+    # The key before the device's is preferred, although calls on the CPU pass it too. Before torch 2.9 a replaced
+    # kernel is out of reach. Later, calling it keeps the GIL, and a launch that fails then aborts the process.
     if not _has_a_foreign_kernel(operator, BACKEND_SELECT):
-        return [BACKEND_SELECT, *above]
-    if _generic_key(operator, NPU) is None:
+        return [BACKEND_SELECT, AUTOGRAD] if above_autograd else [BACKEND_SELECT]
+    if not CAN_CALL_A_REPLACED_KERNEL and generic_kernel(operator, NPU) is None:
         raise OccupiedError(f"{operator.name()} has a kernel for {BACKEND_SELECT}, which this torch cannot wrap")
-    return [NPU]
+    return [NPU, AUTOGRAD] if above_autograd else [NPU]
 
 
 def _former_kernel(operator: Any, key: str) -> Kernel:
@@ -232,7 +237,7 @@ def _former_kernel(operator: Any, key: str) -> Kernel:
     if CAN_CALL_A_REPLACED_KERNEL:
         return torch.library.get_kernel(operator, key).call_boxed  # type: ignore[no-any-return]
     # Compat: torch < 2.9. The replaced kernel is out of reach, so torch's generic kernel takes its place.
-    return lambda keys, /, *args, **kwargs: operator._op_dk(_generic_key(operator, key), *args, **kwargs)
+    return functools.partial(_call_kernel, generic_kernel(operator, key) or operator)
 
 
 def _pass_on(operator: Any, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -242,12 +247,6 @@ def _pass_on(operator: Any, key: str, keys: Any, /, *args: Any, **kwargs: Any) -
 @functools.cache
 def _keys_after(key: str) -> Any:
     return _C._dispatch_keyset_full_after(getattr(_C.DispatchKey, key))
-
-
-def _generic_key(operator: Any, key: str) -> Any:
-    """The alias key under which torch has a kernel that serves `key` on any device, if there is one."""
-    aliases = (_COMPOSITE, "Autograd") if key == AUTOGRAD else (_COMPOSITE, "CompositeExplicitAutograd")
-    return next((getattr(_C.DispatchKey, alias) for alias in aliases if dispatcher.has_kernel(operator, alias)), None)
 
 
 def _call_kernel(kernel: Kernel, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
