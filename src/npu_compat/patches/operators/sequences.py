@@ -1,11 +1,12 @@
-"""CUDA's packed sequences. torch_npu keeps the padding in ``PackedSequence.data``, and its LSTM expects it there."""
+"""CUDA's packed sequences. torch_npu keeps the padding in ``PackedSequence.data``, and its LSTM expects it there.
+
+LSTM and GRU run on the padded batch, with one call of the card's unpacked kernel for each layer and direction.
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from torch import Tensor
 from npu_compat.core.edits import Edits
 from npu_compat.torch_internals import dispatcher, registry
 
-_Kernel = Callable[..., Any]
 _aten = torch.ops.aten
+_SATURATING = 1e4  # The sigmoid of this is 1, and that of its negative is 0, in every float dtype.
 
 
 def apply(edits: Edits) -> None:
@@ -25,18 +26,55 @@ def apply(edits: Edits) -> None:
     registry.replace(edits, _aten.gru.data, _gru, above_autograd=True)
 
 
+class _Padding(NamedTuple):
+    """How to pad the rows of a packed sequence to [steps, batch], for one direction."""
+
+    rows: Tensor  # The packed row at each place of the flattened batch. Padding takes the row after the last.
+    places: Tensor  # The place of each packed row.
+    last_places: Tensor  # The place of each sequence's last step.
+
+
+def _padding(batch_sizes: Tensor, reverse: bool, device: torch.device) -> _Padding:
+    """In reverse, each sequence is flipped within its own length, so that the padding still comes last."""
+    batch = int(batch_sizes[0])
+    is_real = torch.arange(batch, device="cpu") < batch_sizes[:, None]
+    lengths = is_real.sum(0)
+    step, sequence = is_real.nonzero().unbind(1)
+    places = (lengths[sequence] - 1 - step if reverse else step) * batch + sequence
+    rows = places.new_full((is_real.numel(),), len(places))
+    rows[places] = torch.arange(len(places), device="cpu")
+    last_places = (lengths - 1) * batch + torch.arange(batch, device="cpu")
+    return _Padding(rows.to(device), places.to(device), last_places.to(device))
+
+
 def _lstm(data: Tensor, batch_sizes: Tensor, state: Sequence[Tensor], *rest: Any) -> Any:
-    output, *last = _layers(torch.lstm, data, batch_sizes, state, *rest)
+    output, *last = _layers(_padded_lstm, data, batch_sizes, state, *rest)
     # Only torch_npu's own LSTM.forward puts the sizes on the card, and it merges the output's first two dimensions.
     return output if batch_sizes.is_cpu else output.unsqueeze(1), *last
 
 
 def _gru(data: Tensor, batch_sizes: Tensor, state: Tensor, *rest: Any) -> Any:
-    return _layers(lambda x, states, *more: torch.gru(x, *states, *more), data, batch_sizes, [state], *rest)
+    return _layers(_padded_gru, data, batch_sizes, [state], *rest)
+
+
+def _padded_lstm(x: Tensor, is_padding: Tensor, state: list[Tensor], weights: Sequence[Tensor], *rest: Any) -> Any:
+    """The kernel gives the cell only after the last step, so the cell must stay as it is during the padding.
+
+    One more input feature, which is 1 in the padding, shuts the input gate there and opens the forget gate.
+    """
+    first, *others = weights
+    gates = first.new_tensor([-_SATURATING, _SATURATING, 0, 0]).view(4, 1).expand(4, len(first) // 4).reshape(-1, 1)
+    x = torch.cat([x, is_padding.to(x.dtype)], -1)
+    output, _, cell = torch.lstm(x, state, [torch.cat([first, gates], 1), *others], *rest)
+    return output, cell
+
+
+def _padded_gru(x: Tensor, is_padding: Tensor, state: list[Tensor], weights: Sequence[Tensor], *rest: Any) -> Any:
+    return torch.gru(x, state[0], weights, *rest)[:1]
 
 
 def _layers(
-    kernel: _Kernel,
+    kernel: Callable[..., Any],
     data: Tensor,
     batch_sizes: Tensor,
     states: Sequence[Tensor],
@@ -47,37 +85,21 @@ def _layers(
     train: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    """Steps with the same batch size need no padding, so each such run is one call of the card's unpacked kernel."""
-    runs = [(len(list(steps)), size) for size, steps in itertools.groupby(batch_sizes.tolist())]
-    directions = 1 + bidirectional
-    count = len(weights) // (layers * directions)
-
-    def one_layer(own: Sequence[Tensor], x: Tensor, state: Sequence[Tensor]) -> Any:
-        return kernel(x, state, own, has_biases, 1, 0.0, train, False, False)
-
+    paddings = [_padding(batch_sizes.cpu(), reverse, data.device) for reverse in (False, True)[: 1 + bidirectional]]
+    count = len(weights) // (layers * len(paddings))
+    is_padding = (paddings[0].rows == len(data)).view(len(batch_sizes), -1, 1)
     last_states = []
     for layer in range(layers):
         data = torch.dropout(data, dropout, train) if layer else data
-        blocks = data.split([steps * size for steps, size in runs])
-        blocks = [block.unflatten(0, run) for block, run in zip(blocks, runs, strict=True)]
+        with_a_zero_row = torch.cat([data, data.new_zeros(1, data.shape[1])])
         outputs = []
-        for place in range(layer * directions, (layer + 1) * directions):
-            advance = functools.partial(one_layer, weights[place * count : (place + 1) * count])
-            output, state = _scan(advance, blocks, [each[place : place + 1] for each in states], place % directions > 0)
-            outputs.append(output)
-            last_states.append(state)
+        for place, padding in enumerate(paddings, layer * len(paddings)):
+            x = with_a_zero_row.index_select(0, padding.rows).unflatten(0, is_padding.shape[:2])
+            state = [each[place : place + 1] for each in states]
+            own = weights[place * count : (place + 1) * count]
+            output, *cell = kernel(x, is_padding, state, own, has_biases, 1, 0.0, train, False, False)
+            output = output.flatten(0, 1)
+            outputs.append(output.index_select(0, padding.places))
+            last_states.append([output.index_select(0, padding.last_places)[None], *cell])
         data = torch.cat(outputs, -1)
     return data, *map(torch.cat, zip(*last_states, strict=True))
-
-
-def _scan(
-    advance: _Kernel, blocks: Sequence[Tensor], state: list[Tensor], reverse: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """One direction of one layer. A sequence that has no step in a block keeps its state."""
-    outputs = []
-    for block in blocks[::-1] if reverse else blocks:
-        size = block.shape[1]
-        output, *new = advance(block.flip(0) if reverse else block, [each[:, :size] for each in state])
-        state = [torch.cat([head, each[:, size:]], 1) for head, each in zip(new, state, strict=True)]
-        outputs.append((output.flip(0) if reverse else output).flatten(0, 1))
-    return torch.cat(outputs[::-1] if reverse else outputs), state
