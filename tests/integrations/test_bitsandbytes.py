@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import npu_compat
+from npu_compat.emulator import counters
 from support import close, on_card
 
 pytestmark = pytest.mark.filterwarnings("ignore:npu_compat")
@@ -93,3 +94,13 @@ def test_a_paged_optimizer_runs_unpaged_and_says_so(bnb, name):
     on_card(state["state1"])
     close(change, trained(getattr(bnb.optim, name), "cuda")[0], 0)
     assert notices()["paged optimizer"] == "costly"
+
+
+@pytest.mark.parametrize("count", [1, 15, 100, 255])
+def test_quantisation_searches_its_table_without_the_ai_cpu(bnb, count):
+    bounds = values(count).sort().values
+    x = torch.cat([values(5000), bounds, torch.tensor([torch.nan, torch.inf, -torch.inf])])
+    counters().reset()
+    found = torch.bucketize(x.cuda(), bounds.cuda(), out_int32=True)
+    assert torch.equal(found.cpu(), torch.bucketize(x, bounds, out_int32=True)) and found.dtype is torch.int32
+    assert "bucketize" not in counters().calls

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
 from npu_compat.torch_internals import registry
+
+_FEWEST_TO_SEARCH = 4096  # bitsandbytes keeps the state of a smaller parameter in 32 bits.
 
 
 def run_unpaged(edits: Edits) -> None:
@@ -45,3 +48,21 @@ def update_8bit_state_on_the_card(edits: Edits) -> None:
     from bitsandbytes.backends.cpu.ops import _optimizer_update_8bit_blockwise_cpu as update
 
     registry.add_kernel(edits, operator, registry.NPU, update)
+    registry.wrap_kernel(edits, torch.ops.aten.bucketize.Tensor, _bucketize)
+
+
+def _bucketize(proceed: Callable[..., Tensor], /, values: Tensor, bounds: Tensor, **options: Any) -> Tensor:
+    """Quantisation looks up every element in a short table, and CANN's search runs only on the card's AI CPU.
+
+    This binary search takes four operators of the AI cores for each bit of the result.
+    """
+    is_quantisation = values.dtype is bounds.dtype is torch.float32 and bounds.dim() == 1 and 0 < len(bounds) < 256
+    if not is_quantisation or values.numel() < _FEWEST_TO_SEARCH or options.get("right") or bounds.is_cpu:
+        return proceed(values, bounds, **options)
+    bits, flat = len(bounds).bit_length(), values.reshape(-1)
+    padded = torch.nn.functional.pad(bounds, (0, 2**bits - 1 - len(bounds)), value=torch.inf)
+    places = torch.zeros_like(flat, dtype=torch.int32)
+    for step in (2**bit for bit in reversed(range(bits))):
+        places = torch.where(padded[step - 1 :].index_select(0, places) >= flat, places, places + step)
+    places = places.clamp_(max=len(bounds)).view(values.shape)  # NaN comes after every bound, as in torch.
+    return places if options.get("out_int32") else places.long()
