@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -141,6 +142,18 @@ def test_files_that_name_the_npu_still_open():
     assert torch.ones(1, device=device).get_device() == 1
     on_card(loaded)
     close(loaded, VALUES, 0)
+
+
+def test_a_file_that_names_torch_npus_format_loads_with_weights_only():
+    class Stored:
+        def __init__(self, *call):
+            self.__reduce_ex__ = lambda protocol: call
+
+    layout = Stored(sys.modules["torch_npu.npu._format"].Format, (2,))
+    tensor = VALUES._typed_storage(), 0, (3,), (1,), False, collections.OrderedDict(), layout
+    file = io.BytesIO()
+    torch.save({"weight": Stored(_rebuild_npu_tensor, tensor)}, file)
+    close(torch.load(io.BytesIO(file.getvalue()), weights_only=True)["weight"], VALUES, 0)
 
 
 class Tagged(torch.Tensor):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copyreg
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from npu_compat.core.edits import Edits
 from npu_compat.patches.devices.names import Alias, npu_name
 from npu_compat.patches.devices.translation import to_npu, translating
 from npu_compat.torch_internals import torch_private
+
+_FORMAT_MODULE = "torch_npu.npu._format"
 
 
 def apply(edits: Edits) -> None:
@@ -30,6 +34,19 @@ def apply(edits: Edits) -> None:
     edits.wrap(torch.UntypedStorage, "_write_file", _writing_from_the_host)
     edits.wrap(torch.UntypedStorage, "_set_from_file", _reading_on_the_host)
     edits.wrap(torch, "load", _leaving_old_files_to_torch)
+    _allow_torch_npus_names(edits)
+
+
+def _allow_torch_npus_names(edits: Edits) -> None:
+    """Some releases of torch_npu store a tensor as a call of its own function, which others refuse to load."""
+    if _FORMAT_MODULE not in sys.modules:  # Compat: torch < 2.6. Its torch_npu has no class for a format's number.
+        module = ModuleType(_FORMAT_MODULE)
+        vars(module)["Format"] = type("Format", (int,), {"__module__": _FORMAT_MODULE})
+        edits.set_item(sys.modules, _FORMAT_MODULE, module)
+    names = [sys.modules[_FORMAT_MODULE].Format, sys.modules["torch_npu.utils.storage"]._rebuild_npu_tensor]
+    allowed = torch.serialization.safe_globals([n for n in names if n not in torch.serialization.get_safe_globals()])
+    allowed.__enter__()
+    edits.on_undo(lambda: allowed.__exit__(None, None, None))
 
 
 def patch_saving(edits: Edits) -> None:
