@@ -25,6 +25,11 @@ class _Answers(dict[str | None, bool]):
 IS_APPLICATION = _Answers()
 
 
+def our_folders(*names: str) -> tuple[str, ...]:
+    """The starts of the file names in these folders of the package."""
+    return tuple(os.path.join(_OUR_FOLDER, *name.split("/"), "") for name in names)
+
+
 def configure() -> None:
     """Read NPU_COMPAT_NATIVE: ``name`` adds a package to those told the truth, ``-name`` removes one."""
     entries = settings.names("NPU_COMPAT_NATIVE")

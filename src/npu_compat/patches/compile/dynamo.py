@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 import torch_npu
-from torch._dynamo import eval_frame, trace_rules
+from torch._dynamo import trace_rules
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import (
+    BuiltinVariable,
     ConstantVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
@@ -19,28 +20,25 @@ from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import PythonModuleVariable
 
-from npu_compat.core import routes
+from npu_compat.core import callers, routes
 from npu_compat.core.edits import Edits
-from npu_compat.core.library_releases import predates
 from npu_compat.patches.devices.names import Alias
-from npu_compat.torch_internals.torch_private import WRAPPED_BUILTINS, WRAPPED_METHODS
+from npu_compat.torch_internals.torch_private import WRAPPED_METHODS
+
+_WRAPPERS = callers.our_folders("patches/devices", "patches/operators", "torch_internals")
 
 
 def apply(edits: Edits) -> None:
     # Under a torch function mode, as in transformers' masks, dynamo meets our wrappers and what they hide.
     methods = trace_rules.get_tensor_method.__wrapped__
     edits.set(trace_rules, "get_tensor_method", functools.cache(lambda: methods().union(*WRAPPED_METHODS.items())))
-    # Where a function is left to run eagerly, dynamo would compile each wrapper that it calls as a graph of its own.
-    builtins: list[Any] = list(WRAPPED_BUILTINS)
-    operator_calls = (torch._ops.OpOverload.__call__, torch._ops.OpOverloadPacket.__call__)
-    for wrapper in (*WRAPPED_METHODS, *(builtin.__self__.func for builtin in builtins), *operator_calls):
-        eval_frame.skip_code(wrapper.__code__)
+    edits.wrap(trace_rules, "check_file", _skipping_our_wrappers)
     # Dynamo's rules name torch's functions and cache the objects, which may be the ones from before our patches.
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
     folded: Any = torch_variables.constant_fold_functions
     # Compat: torch < 2.6. It has no table of functions whose results are guarded.
-    guarded: Any = {} if predates("torch", (2, 6)) else torch_variables.constant_fold_functions_need_guards
+    guarded: Any = getattr(torch_variables, "constant_fold_functions_need_guards", {})
     constants: list[Any] = [torch.cuda.is_available, torch.cuda.device_count, torch.cuda.get_device_capability]
     constants += [torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_autocast_gpu_dtype]
     for function in constants:
@@ -57,7 +55,19 @@ def apply(edits: Edits) -> None:
     edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
     edits.wrap(VariableBuilder, "_wrap", _taking_an_alias_as_text)
     edits.wrap(PythonModuleVariable, "var_getattr", _module_getattr)
+    edits.wrap(BuiltinVariable, "call_function", _naming_a_device)
     edits.wrap(ConstantVariable, "const_getattr", _const_getattr)
+
+
+def _skipping_our_wrappers(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Where a function is left to run eagerly, dynamo would compile each wrapper that it calls as a graph."""
+
+    def check_file(filename: str | None, is_inlined_call: bool = False) -> Any:
+        if not is_inlined_call and filename is not None and filename.startswith(_WRAPPERS):
+            return trace_rules.SkipResult(True, "it is a wrapper of npu_compat's")
+        return original(filename, is_inlined_call)
+
+    return check_file
 
 
 def _as_traced_code(tx: Any, expression: str, **names: Any) -> Any:
@@ -103,6 +113,17 @@ def _module_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(self, tx, name)
 
     return var_getattr
+
+
+def _naming_a_device(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if self.fn is str and len(args) == 1 and args[0].is_python_constant():
+            device = args[0].as_python_constant()
+            if isinstance(device, torch.device):
+                return ConstantVariable.create(_as_traced_code(tx, "str(device)[:]", device=device))
+        return original(self, tx, args, kwargs)
+
+    return call_function
 
 
 def _const_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
