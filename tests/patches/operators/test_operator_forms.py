@@ -112,6 +112,19 @@ def test_packed_sequences(kind, lengths, layers, bidirectional, batch_first):
     agree(run, torch.randn(len(lengths), 5, 3))
 
 
+def test_a_packed_lstm_takes_one_kernel_for_each_layer_and_direction():
+    model = torch.nn.LSTM(3, 4, 2, bidirectional=True).cuda()
+
+    def launches(lengths):
+        packed = pack_padded_sequence(torch.randn(16, 16, 3, device="cuda"), lengths)
+        counters().reset()
+        model(packed)
+        return dict(counters().calls)
+
+    assert launches([*range(16, 0, -1)]) == launches([16] * 16)
+    assert launches([16] * 16)["lstm"] == 4
+
+
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16], ids=str)
 def test_out_dtype_keeps_the_float32_sum(dtype):
     a, b = torch.randint(-99, 99, (3, 50)), torch.randint(-99, 99, (50, 4))
@@ -147,3 +160,19 @@ def test_a_cast_method_takes_channels_last():
     made, expected = (each.half(memory_format=torch.channels_last) for each in (x.cuda(), x))
     assert made.stride() == expected.stride() and torch.equal(made.cpu(), expected)
     agree(lambda x: [x.float(memory_format=torch.channels_last)], x)
+
+
+def test_a_channels_last_weight_keeps_its_layout_in_its_gradient_and_its_clone():
+    conv = torch.nn.Conv2d(4, 8, 3).cuda().to(memory_format=torch.channels_last)
+    conv(torch.randn(2, 4, 8, 8, device="cuda")).sum().backward()
+    assert conv.weight.grad.stride() == conv.weight.stride() == (36, 1, 12, 4)
+    for made in (conv.weight, conv.weight.contiguous()):
+        clone = made.clone(memory_format=torch.channels_last)
+        assert clone.stride() == (36, 1, 12, 4) and clone.data_ptr() != made.data_ptr() and clone.grad_fn
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3,)])
+def test_complex_ones_are_made_on_the_card(shape):
+    made = torch.ones(shape, dtype=torch.complex128, device="cuda")
+    assert torch.equal(made.cpu(), torch.ones(shape, dtype=torch.complex128))
+    assert npu_compat.report()["fallbacks"] == []

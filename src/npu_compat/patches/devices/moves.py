@@ -26,7 +26,8 @@ _NOT_GIVEN: Any = object()
 def apply(edits: Edits) -> None:
     torch_private.wrap_tensor_method(edits, "to", _to)
     torch_private.wrap_tensor_method(edits, "cuda", _cuda)
-    torch_private.wrap_tensor_method(edits, "contiguous", _contiguous)
+    torch_private.wrap_tensor_method(edits, "contiguous", _in_a_memory_format)
+    torch_private.wrap_tensor_method(edits, "clone", _in_a_memory_format)
     for name in ("pin_memory", "is_pinned"):
         torch_private.wrap_tensor_method(edits, name, translating_all)
     edits.wrap(torch._C._nn, "_parse_to", translating_all)  # Module.to parses its arguments with this function.
@@ -129,10 +130,10 @@ def _storage_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
     return cuda
 
 
-def _contiguous(original: Callable[..., Any]) -> Callable[..., Any]:
-    def contiguous(self: torch.Tensor, *, memory_format: Any = None) -> Any:
+def _in_a_memory_format(original: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: torch.Tensor, *, memory_format: Any = None) -> Any:
         if memory_format is None:
             return original(self)
         return channels_last.call(original, (self,), {"memory_format": memory_format})
 
-    return contiguous
+    return method

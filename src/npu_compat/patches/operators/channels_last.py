@@ -25,7 +25,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         return _restride(args[0], layout)
     plain = torch.preserve_format if takes_a_tensor else torch.contiguous_format
     made = function(*args, **{**kwargs, "memory_format": plain})
-    if function.__name__ == "to":
+    if function.__name__ in ("to", "clone"):
         return _restride(made, layout)
     # A factory's result must be an autograd leaf, so the permutation is not recorded.
     return _restride(made.detach(), layout).detach().requires_grad_(made.requires_grad)

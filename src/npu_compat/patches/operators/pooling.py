@@ -14,7 +14,7 @@ from npu_compat.ascend import rules
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.patches.operators.calls import finish
-from npu_compat.torch_internals import registry
+from npu_compat.torch_internals import modes, registry
 from npu_compat.torch_internals.observers import OperatorCall
 
 _Kernel = Callable[..., Any]
@@ -39,7 +39,7 @@ def apply(edits: Edits) -> None:
 
 def _dropping_the_indices(proceed: _Kernel, /, *args: Any) -> Any:
     """Where only the backward pass reads the indices, the card's own kernel and its mask stay."""
-    _state.drops_indices = True
+    _state.drops_indices = not modes.is_transformed()  # The formula for a tangent reads the indices.
     try:
         return proceed(*args)
     finally:

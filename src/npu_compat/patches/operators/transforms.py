@@ -1,0 +1,63 @@
+"""``torch.func.grad``, ``jvp`` and forward-mode AD, which most of torch_npu's own autograd kernels do not support.
+
+Some of those kernels raise an error, and some drop the tangent in silence. While such a transform is at work, torch's
+generic kernels take their place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch._functorch import eager_transforms
+from torch.autograd import forward_ad
+
+from npu_compat.core.edits import Edits
+from npu_compat.torch_internals import dispatcher, registry
+
+# The kernels of the first three serve transforms. torch's recurrent layers need fused cells that an NPU lacks.
+_LEFT_ALONE = ("matmul", "gather", "contiguous", "lstm", "gru", "_thnn")
+
+
+def apply(edits: Edits) -> None:
+    generic_kernels, lock = Edits(), threading.Lock()
+    edits.on_undo(generic_kernels.undo)
+    depth = 0
+
+    def counting(step: int, original: Callable[..., Any]) -> Callable[..., Any]:
+        def change_depth(*args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
+            result = original(*args, **kwargs)
+            with lock:
+                depth = max(depth + step, 0)
+                if depth == 0:
+                    generic_kernels.undo()
+                elif generic_kernels.is_empty():
+                    _register(generic_kernels)
+            return result
+
+        return change_depth
+
+    for owner, enter, leave in (
+        (forward_ad, "enter_dual_level", "exit_dual_level"),
+        (eager_transforms, "_grad_increment_nesting", "_grad_decrement_nesting"),
+    ):
+        edits.wrap(owner, enter, functools.partial(counting, 1))
+        edits.wrap(owner, leave, functools.partial(counting, -1))
+
+
+def _register(edits: Edits) -> None:
+    for operator, kernel in _generic_kernels():
+        with contextlib.suppress(registry.OccupiedError):  # Another patch has a kernel there, which serves transforms.
+            registry.add_kernel(edits, operator, registry.AUTOGRAD, kernel, replaces=True)
+
+
+@functools.cache
+def _generic_kernels() -> list[tuple[Any, Callable[..., Any]]]:
+    names = dispatcher.names_with_a_kernel("aten", registry.AUTOGRAD)
+    operators = [dispatcher.find(name) for name in names if not name.startswith(_LEFT_ALONE)]
+    kernels = [(operator, registry.generic_kernel(operator, registry.AUTOGRAD)) for operator in operators]
+    return [(operator, kernel) for operator, kernel in kernels if kernel and not dispatcher.out_names(operator)]
