@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -31,6 +32,8 @@ from npu_compat.patches.compile import graph_loader
 from npu_compat.patches.compile.passes import GRAPH_PASSES
 from npu_compat.torch_internals import capture, trial
 
+# Compat: torch < 2.6. Its trees cannot be told which inputs a graph writes to.
+_TAKES_MUTATIONS = "mutated_input_idxs" in inspect.signature(trees.npugraphify).parameters
 _INDUCTOR = "torch_npu._inductor"
 _DEFAULT_SETTINGS: Any = SimpleNamespace(
     config=SimpleNamespace(npugraph_trees=SimpleNamespace(disable_cpu_input_check=False))
@@ -111,7 +114,10 @@ class _Graphed:
             self._give_up(f"it uses {' and '.join(map(str, devices))}, and a graph runs on one card")
         elif not set(mutated) <= set(static):
             self._give_up("it writes to an input whose address may change (see torch._dynamo.mark_static_address)")
+        elif mutated and not _TAKES_MUTATIONS:
+            self._give_up("it writes to an input, which needs torch_npu 2.6")
         else:
+            mutations = {"placeholders": get_placeholder_info(graph.graph), "mutated_input_idxs": tuple(mutated)}
             self._replay = trees.npugraphify_impl(
                 self._eager,
                 [0 if place in self._sizes else example for place, example in enumerate(examples)],
@@ -120,8 +126,7 @@ class _Graphed:
                 is_backward=forward is not None,
                 is_inference=is_inference,
                 stack_traces=get_stack_traces(graph),
-                placeholders=get_placeholder_info(graph.graph),
-                mutated_input_idxs=tuple(mutated),
+                **mutations if _TAKES_MUTATIONS else {},
             )
 
     def __call__(self, inputs: list[Any]) -> Any:

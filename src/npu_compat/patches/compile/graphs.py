@@ -70,7 +70,9 @@ def _marking_both(original: Callable[[], None]) -> Callable[[], None]:
     def cudagraph_mark_step_begin() -> None:
         """Indicates that a new iteration of inference or training is about to begin."""
         original()
-        if "torch_npu.npu._graph_tree" in sys.modules:  # torch_npu's graphs count their own steps.
-            torch.compiler.npugraph_mark_step_begin()  # type: ignore[attr-defined]
+        trees = sys.modules.get("torch_npu.npu._graph_tree")
+        if trees:  # torch_npu's graphs count their own steps.
+            # Compat: torch < 2.6. Only the trees themselves have the function.
+            (getattr(torch.compiler, "npugraph_mark_step_begin", None) or trees.mark_step_begin)()
 
     return cudagraph_mark_step_begin
