@@ -18,10 +18,13 @@ def _on_card(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu
 
 
+def is_queued_copy(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return bool(args[0].is_cpu and kwargs.get("non_blocking") and args[0].is_pinned())
+
+
 def waits(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if name == "copy_":
-        is_queued = args[0].is_cpu and kwargs.get("non_blocking") and args[0].is_pinned()
-        return args[0].is_cpu and args[0].numel() > 0 and not is_queued
+        return args[0].is_cpu and args[0].numel() > 0 and not is_queued_copy(args, kwargs)
     if name == "index":
         return any(_on_card(index) and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     if name == "repeat_interleave":
