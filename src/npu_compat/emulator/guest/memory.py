@@ -36,6 +36,8 @@ def host_view(tensor: Tensor) -> Tensor:
 
 def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
     """A contiguous copy, as the card's kernels give."""
+    if tensor.layout != torch.strided:  # torch moves a sparse tensor as its dense parts.
+        return tensor.to(device)
     source = host_view(tensor)
     copy = internals.empty(source.shape, dtype=source.dtype, device=device)
     if source.is_contiguous() and not source.is_conj() and not source.is_neg() and source.data_ptr():

@@ -66,6 +66,8 @@ def install() -> None:
                 internals.register(f"aten::{name}", _AUTOGRAD, _on_first_call(f"aten::{name}", make))
         second_derivatives = _on_first_call("aten::matmul_backward", kernels.matmul_backward_kernel)
         internals.register("aten::matmul_backward", _AUTOGRAD, second_derivatives)
+        # The one sparse operator that calls CANN itself. The others are made of dense ones.
+        internals.register("aten::_coalesce", f"Sparse{_CARD}", lambda x: x.cpu().coalesce().to(x.device))
     direct_calls.listen()
     capture.install()
     jobs.watch_process_groups()
