@@ -17,6 +17,7 @@ from . import (
     internals,
     jobs,
     kernels,
+    queued_copies,
     randomness,
     sync_batch_norm,
 )
@@ -70,6 +71,7 @@ def install() -> None:
         internals.register("aten::_coalesce", f"Sparse{_CARD}", lambda x: x.cpu().coalesce().to(x.device))
     direct_calls.listen()
     capture.install()
+    queued_copies.install()
     jobs.watch_process_groups()
 
 
