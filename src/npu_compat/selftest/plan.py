@@ -17,6 +17,7 @@ _ON_EACH_CARD = {
     "inference": "key_lengths key_mask pages",
     "layers": "rms_norm rotary swiglu",
     "experts": "stacked_weights listed_weights unused_rows",
+    "recurrent": "gated_delta_rule state_spaces short_convolution",
     "graphs": "replay changing_lengths",
     "rules": "table",
     "training": "save_and_reload",

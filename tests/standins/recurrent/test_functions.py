@@ -104,6 +104,8 @@ def test_causal_conv1d_with_padding_and_with_states():
     out, _ = causal_conv1d_fn(*given, None, initial[..., 1:].cuda(), True, kept, "silu")
     expected, final = formulas.convolution(x, weight, bias, initial, [7])
     close(out[0].T, expected), close(kept, final[..., 1:])
+    assert causal_conv1d_fn(given[0].contiguous(), given[1]).is_contiguous()
+    assert causal_conv1d_fn(x.cuda()[None].mT, given[1]).mT.is_contiguous()
 
 
 def test_causal_conv1d_update_with_rings_slots_and_a_padding_row():

@@ -28,6 +28,7 @@ def causal_conv1d_fn(
         x.mT, weight, bias, activation=function, initial=initial_states, samples=seq_idx, state_length=kept
     )
     out = (out if seq_idx is None else out.masked_fill(seq_idx[..., None] < 0, 0)).mT
+    out = out.mT.contiguous().mT if x.stride(1) == 1 else out.contiguous()  # Callers view it as they would view x.
     if final is not None and final_states_out is not None:
         final = final_states_out.copy_(final)
     return (out, final) if return_final_states else out
@@ -57,4 +58,4 @@ def causal_conv1d_update(
         return out
 
     out = slots.advance(conv_state, conv_state_indices, advance)
-    return out[:, 0] if x.dim() == 2 else out.mT
+    return (out[:, 0] if x.dim() == 2 else out.mT).contiguous()

@@ -8,6 +8,7 @@ The files served here choose that path once, as they are imported, and only for 
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -51,13 +52,13 @@ def serve(edits: Edits, modeling: ModuleType) -> bool:
         return False
     is_served = False
     for cls in list(namespace.values()):
-        if not (isinstance(cls, type) and issubclass(cls, nn.Module) and "forward" in vars(cls)):
+        if not (isinstance(cls, type) and cls.__module__ == modeling.__name__ and "forward" in vars(cls)):
             continue
         if hasattr(cls.forward, "_npu_compat_route"):
             is_served = True
         elif "cuda_kernels_forward" in vars(cls) or _DELTA_KERNELS.keys() <= set(_names_in(cls.forward)):
             edits.wrap(cls, "forward", lambda original, cls=cls: _routed(edits, namespace, cls, original))  # type: ignore[misc]
-            _supply_kernels(edits, namespace)
+            _drop_advice_to_install(edits, logging.getLogger(modeling.__name__))
             is_served = True
     return is_served
 
@@ -66,10 +67,18 @@ def _names_in(function: Callable[..., Any]) -> tuple[str, ...]:
     return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
 
 
+def _drop_advice_to_install(edits: Edits, logger: logging.Logger) -> None:
+    """Each new layer would say that it falls back to slow code, which is untrue on a card."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("The fast path is not available")
+
+    logger.addFilter(is_kept)
+    edits.on_undo(lambda: logger.removeFilter(is_kept))
+
+
 def _supply_kernels(edits: Edits, namespace: dict[str, Any]) -> None:
-    """Only `cuda_kernels_forward` calls these names. A gated delta layer would keep them for the CPU too."""
-    if "torch_chunk_gated_delta_rule" in namespace:
-        return
+    """Only `cuda_kernels_forward` calls these names. Some releases reset them whenever they build a layer."""
     for name in (*_CONVOLUTIONS, "mamba_chunk_scan_combined", "selective_scan_fn", "selective_state_update"):
         if namespace.get(name) is None:
             edits.set_item(namespace, name, functions.BY_NAME[name])
@@ -99,7 +108,7 @@ def _routed(edits: Edits, namespace: dict[str, Any], cls: Any, original: Callabl
             kernels = (getattr(self, name) for name in _DELTA_KERNELS)
             is_own = all(kernel is None or getattr(kernel, "__module__", "") == cls.__module__ for kernel in kernels)
             return original(_Overlay(self, _DELTA_KERNELS) if is_own else self, *args, **kwargs)
-        _supply_kernels(edits, namespace)  # Some releases reset the names whenever they build a layer.
+        _supply_kernels(edits, namespace)
         args = args or (kwargs.pop("hidden_states"),)
         keywords = {name: value for name, value in kwargs.items() if name in known}
         # In training, that path would make one call for the whole layer, which ignores adapters and the padding mask.

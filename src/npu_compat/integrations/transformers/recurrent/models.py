@@ -41,7 +41,10 @@ def _serve_functions(edits: Edits, modeling: ModuleType) -> bool:
     namespace = vars(modeling)
     if _DECORATOR not in namespace:
         return False
-    found = _DECORATED.findall(inspect.getsource(modeling))
+    try:
+        found = _DECORATED.findall(inspect.getsource(modeling))
+    except (OSError, TypeError):  # A notebook has no file to read.
+        return False
     if not found or any(kernel not in functions.BY_NAME for kernel, _, _ in found):
         return False
     served = {name: namespace[name] for _, _, name in found if name in namespace}

@@ -1,0 +1,151 @@
+"""Hybrid models on the card against transformers' own code on the CPU, which runs each sample alone."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+
+from fusion_support import card_calls
+from npu_compat.core import routes
+from npu_compat.kernels.recurrent import convolution
+from support import close
+from tiny_hybrids import OPTIONS, class_and_config, hybrid_twins
+from tiny_transformers import IS_VERSION_4, padding, positions, same_generation, same_outputs_and_gradients, text
+
+each_family = pytest.mark.parametrize("family", OPTIONS)
+LENGTHS = [2, 9, 1, 6]
+
+
+def apart(model, lengths=LENGTHS):
+    return torch.cat([model(part, use_cache=False).logits for part in text(1, sum(lengths)).split(lengths, 1)], 1)
+
+
+def together(model, lengths=LENGTHS, use_cache=False):
+    return model(text(1, sum(lengths)).cuda(), position_ids=positions(lengths).cuda(), use_cache=use_cache).logits
+
+
+@each_family
+def test_positions_alone_keep_samples_apart(family):
+    eager, fused = hybrid_twins(family, "flash_attention_2")
+    same_outputs_and_gradients(eager, fused, apart(eager), together(fused.train()))
+    assert not [entry for entry in routes.snapshot()["fallbacks"] if entry["kind"] == "wrong"]
+
+
+@pytest.mark.parametrize("family", ["Qwen3Next", "Lfm2"])
+def test_under_sdpa_the_recurrent_layers_do_as_attention_does(family):
+    eager, ours = hybrid_twins(family, "sdpa")
+    with torch.no_grad():
+        close(together(ours), apart(eager), 2e-4)
+        # With a cache, transformers' mask ignores the positions.
+        mixed = eager(text(1, 18), position_ids=positions(LENGTHS), use_cache=True).logits
+        close(together(ours, use_cache=True), mixed, 2e-4)
+
+
+@pytest.mark.parametrize("lengths", [[1, 2], [7, 9]])
+def test_packed_samples_with_a_cache(lengths):
+    eager, fused = hybrid_twins("Qwen3Next", "npu_fused")
+    with torch.no_grad():
+        close(together(fused, lengths, use_cache=True), apart(eager, lengths), 2e-4)
+
+
+@each_family
+def test_generation_from_a_padded_batch(family):
+    mask = padding("..111", "11111")
+    same_generation(*hybrid_twins(family, "npu_fused"), 3, input_ids=text(2, 5) * mask, attention_mask=mask)
+
+
+@pytest.mark.parametrize("way", ["own", "own, reentrant", *CheckpointImpl])
+def test_each_batch_is_recomputed_with_its_own_samples(way):
+    eager, ours = hybrid_twins("Qwen3Next", "sdpa")
+    if isinstance(way, str):
+        ours.train().gradient_checkpointing_enable({"use_reentrant": "reentrant" in way})
+    else:
+        ours.model.layers[0] = checkpoint_wrapper(ours.model.layers[0], way)
+    batches = ([7, 9], [16], [12, 4])
+    expected = sum(apart(eager, lengths) * n for n, lengths in enumerate(batches, 1))
+    actual = sum(together(ours, lengths) * n for n, lengths in enumerate(batches, 1))
+    same_outputs_and_gradients(eager, ours, expected, actual, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:npu_compat")
+@pytest.mark.parametrize("part", ["out_proj", "norm"] + ["conv1d"] * IS_VERSION_4)
+def test_a_hook_on_a_part_of_the_layer_runs_once_in_training(part):
+    """mamba-ssm's one call for the whole layer would skip these parts, and any adapter on them."""
+    eager, fused = hybrid_twins("Bamba", "npu_fused")
+    calls = []
+    for model in eager, fused:
+        getattr(model.train().model.layers[0].mamba, part).register_forward_hook(lambda *a: calls.append(1) or a[2] * 2)
+    same_outputs_and_gradients(eager, fused, apart(eager, [16]), together(fused, [16]))
+    assert len(calls) == 2
+
+
+@each_family
+def test_a_model_on_the_cpu_runs_its_own_code(family, monkeypatch):
+    eager, fused = hybrid_twins(family, "sdpa")
+    expected = apart(eager, [8])
+    together(fused, [8])
+    copies = copy.deepcopy(fused), pickle.loads(pickle.dumps(fused.model.layers[0]))
+    monkeypatch.setattr(convolution, "convolve", None)
+    close(apart(copies[0].cpu(), [8]), expected)
+
+
+def test_a_frameworks_own_rule_is_left_in_place_and_gets_no_promise_of_ours(monkeypatch):
+    _, fused = hybrid_twins("Qwen3Next", "npu_fused")
+    calls = []
+
+    def rule(q, k, v, **options):
+        calls.append(1)
+        return v, None
+
+    if hasattr(fused.model.layers[0].linear_attn, "chunk_gated_delta_rule"):
+        fused.model.layers[0].linear_attn.chunk_gated_delta_rule = rule
+    else:
+        monkeypatch.setattr(transformers.models.qwen3_next.modeling_qwen3_next, "torch_chunk_gated_delta_rule", rule)
+    with pytest.raises(ValueError, match="packed samples cannot be kept apart"):
+        together(fused)
+    assert calls
+
+
+def work_of(family, layers, length, is_packed=False):
+    kinds = ["linear_attention"] * layers + ["full_attention"]
+    options = {"layer_types": kinds, "num_hidden_layers": len(kinds), "mlp_only_layers": list(range(len(kinds)))}
+    model_class, config = class_and_config(family, **options)
+    model = model_class._from_config(config, attn_implementation="npu_fused").model.bfloat16().cuda()
+    tokens, places = text(1, length).cuda(), (torch.arange(length) % (100 if is_packed else length))[None].cuda()
+    for _ in range(2):
+        model.zero_grad()
+        if length > 1:
+            with card_calls() as calls:
+                out = model(tokens, position_ids=places, use_cache=False)[0]
+                out.backward(out.detach())
+        else:
+            with torch.no_grad():
+                cache = model(text(1, 8).cuda(), use_cache=True)[1]
+                with card_calls() as calls:
+                    model(tokens, None, None, cache, use_cache=True)
+    waits = calls.pop("host_sync", 0)
+    return torch.tensor([calls.total() + calls["matmul_backward"], waits])
+
+
+def test_launches_and_waits_of_a_packed_layer():
+    short, long = (work_of("Qwen3Next", 2, n, True) - work_of("Qwen3Next", 1, n, True) for n in (128, 256))
+    for_each_chunk = (long[0] - short[0]) / 2
+    assert for_each_chunk <= 3 and long[0] + 12 * for_each_chunk <= 320 and long[1] == 0, (short, long)
+
+
+def test_launches_and_waits_of_a_decoding_step():
+    # Qwen3-Next spends a few more launches on reordering its projection.
+    family, most = ("Qwen3Next", 56) if IS_VERSION_4 else ("Qwen3_5Text", 50)
+    launches, waits = work_of(family, 2, 1) - work_of(family, 1, 1)
+    assert launches <= most and waits == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:npu_compat")
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_model_keeps_samples_apart():
+    eager, fused = hybrid_twins("Qwen3Next", "npu_fused")
+    same_outputs_and_gradients(eager, fused, apart(eager), together(torch._dynamo.optimize("aot_eager")(fused)))
