@@ -15,7 +15,6 @@ The last table times the host alone: every kernel in it is replaced by one that 
 import argparse
 import contextlib
 import importlib.util
-import itertools
 import json
 import math
 import os
@@ -36,12 +35,15 @@ TEXT = {"vocab_size": 64, "hidden_size": 256, "num_attention_heads": 8, "num_key
 EXPERTS = {"hidden_size": 128, "moe_intermediate_size": 48, "num_experts": 128, "num_experts_per_tok": 8}
 VISION = {"hidden_size": 80, "intermediate_size": 214, "num_heads": 2, "patch_size": 2, "out_hidden_size": 16}
 VISION |= {"window_size": 8, "fullatt_block_indexes": []}
+DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "intermediate_size": 768, "mlp_only_layers": [0, 1, 2]}
 MODELS = {
     "llama": ("LlamaModel", TEXT | {"intermediate_size": 896}),
     "qwen3": ("Qwen3Model", TEXT | {"intermediate_size": 768}),
     "qwen3_moe": ("Qwen3MoeModel", TEXT | EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_next": ("Qwen3NextModel", TEXT | DELTA),
     "qwen2_5_vl": ("Qwen2_5_VisionTransformerPretrainedModel", VISION),
 }
+HYBRIDS = {"qwen3_next"}  # A hand port of these needs Triton kernels, so they have no such row.
 COLUMNS = ["training launches", "training waits", "training MiB moved", "training peak MiB"]
 COLUMNS += ["decoding launches", "decoding waits", "decoding MiB moved"]
 
@@ -170,6 +172,8 @@ def model_work(model, layers):
     torch.manual_seed(0)
     kind, sizes = getattr(modelling_module(model), MODELS[model][0]), MODELS[model][1]
     is_text = sizes is not VISION
+    if model in HYBRIDS:  # The layers that are counted have linear attention. The cache needs one other.
+        sizes, layers = sizes | {"layer_types": ["linear_attention"] * layers + ["full_attention"]}, layers + 1
     network = kind._from_config(kind.config_class(**sizes, **{"num_hidden_layers" if is_text else "depth": layers}))
     for parameter in network.parameters():  # The rotary frequencies stay in float32, as they do after loading.
         parameter.data = parameter.data.bfloat16()
@@ -260,6 +264,7 @@ def emptied_kernels(statement):
 def measure(way, models):
     exec(LAYERS[WAYS[way]], {"os": os})
     if way == "hand port":
+        models = [model for model in models if model not in HYBRIDS]
         for model in {*models, "llama"}:
             port_by_hand(modelling_module(model))
     results = {"layers": {}, "outputs": {}}
@@ -301,7 +306,8 @@ def main():
         return
     results = {way: in_own_process(way, options.models) for way in WAYS}
     outputs = {way: results[way].pop("outputs") for way in WAYS}
-    for way, model in itertools.product(WAYS, options.models):
+    measured = [(way, model) for model in options.models for way in WAYS if model in outputs[way]]
+    for way, model in measured:
         actual, expected = (torch.tensor(outputs[each][model]) for each in (way, "transfer_to_npu"))
         results[way]["layers"][model]["output differs by"] = float((actual - expected).norm() / expected.norm())
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
@@ -309,9 +315,7 @@ def main():
         print(json.dumps({"version": 1, **versions, "ways": results}, indent=2))
         return
     print("Emulated card, torch {torch}, transformers {transformers}".format(**versions))
-    print_table(
-        "One layer", {f"{each}, {way}": results[way]["layers"][each] for each in options.models for way in WAYS}
-    )
+    print_table("One layer", {f"{model}, {way}": results[way]["layers"][model] for way, model in measured})
     print_table("Projection and loss", {name: row for way in WAYS for name, row in results[way]["loss"].items()})
     print_table("Host microseconds a call", {way: results[way]["host microseconds"] for way in WAYS})
 
