@@ -6,20 +6,9 @@ from grouped_gemm import ops
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradient_check import on_both, same_with_gradients
 from npu_compat.emulator import counters
 from support import close
-
-
-def on_both(*tensors, dtype=torch.float32):
-    rounded = [tensor.to(dtype) for tensor in tensors]
-    return [t.cuda().requires_grad_() for t in rounded], [t.double().requires_grad_() for t in rounded]
-
-
-def compare(actual, expected, ours, theirs, tolerance=1e-4):
-    cotangent = torch.randn(expected.shape).to(actual.dtype)
-    results = torch.autograd.grad(actual, ours, cotangent.cuda()), torch.autograd.grad(expected, theirs, cotangent)
-    for one, other in zip((actual, *results[0]), (expected, *results[1]), strict=True):
-        close(one, other, tolerance)
 
 
 @settings(max_examples=20)
@@ -32,7 +21,7 @@ def test_gmm_is_one_product_for_each_expert(sizes, trans_b, dtype):
     ours, (rows, matrices) = on_both(torch.randn(sum(sizes), 16), weights, dtype=dtype)
     expected = torch.cat([x @ (w.T if trans_b else w) for x, w in zip(rows.split(sizes), matrices, strict=True)])
     actual = ops.gmm(*ours, torch.tensor(sizes), trans_b)
-    compare(actual, expected, ours, (rows, matrices), 1e-4 if dtype == torch.float32 else 2e-2)
+    same_with_gradients(actual, expected, ours, (rows, matrices))
 
 
 def test_gmm_is_one_launch_and_no_wait():
@@ -61,4 +50,4 @@ def test_tokens_are_sorted_by_expert_and_summed_again(top_k, kept):
     for row, (_, token, k) in enumerate(copies):
         expected[token] += row * x[token] * probs[token, k]
     actual = ops.unpermute(rows * torch.arange(len(rows)).cuda()[:, None], row_id_map, ours[1])
-    compare(actual, expected, ours, (x, probs))
+    same_with_gradients(actual, expected, ours, (x, probs))

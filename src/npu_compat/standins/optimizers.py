@@ -158,18 +158,18 @@ class Adam(torch.optim.Optimizer):
                 raise ValueError("FusedAdam cannot go on from a state that was saved with amsgrad or maximize")
             group.setdefault("bias_correction", self.defaults["bias_correction"])
             for param, key in zip(group["params"], saved_group["params"], strict=True):
-                saved = state_dict["state"].get(key, {})
-                if "step" in saved and "step" not in saved_group:
-                    group["step"] = max(group.get("step", 0), int(saved["step"]))
-                self.state[param].pop("step", None)
-                for name in self._dtypes(param):
-                    if saved.get(name) is not None:
-                        del self.state[param][name]
-                        self.set_scaled_state(param, name, saved[name])
-                if self.master_weights and saved and "master_param" not in saved:
-                    kept = dict(self.state[param])
-                    self.initialize_state(param)
-                    self.state[param].update(kept)
+                # An empty state must stay empty, since Megatron makes room for a checkpoint's state only then.
+                if saved := state_dict["state"].get(key):
+                    self._restore(param, saved)
+                    if "step" in saved and "step" not in saved_group:
+                        group["step"] = max(group.get("step", 0), int(saved["step"]))
+
+    def _restore(self, param: Tensor, saved: dict[str, Any]) -> None:
+        self.state[param] = {}
+        self.initialize_state(param)
+        for name in self._dtypes(param):
+            if saved.get(name) is not None:
+                self.set_scaled_state(param, name, saved[name])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None if closure is None else closure()
