@@ -54,16 +54,23 @@ def test_each_batch_is_recomputed_with_its_own_samples(name, reentrant):
     same_outputs_and_gradients(eager, fused, expected, together(fused, [7, 9]) + together(fused, [12, 4]) * 2)
 
 
-def test_checkpointing_from_outside_is_right_or_refused():
-    for name in ("npu_fused", "flash_attention_2"):
-        eager, fused = bigcode(name)
-        fused.transformer.h = torch.nn.ModuleList(map(checkpoint_wrapper, fused.transformer.h))
-        outputs = apart(eager, [7, 9]), together(fused, [7, 9], use_cache=False)
-        if name == "npu_fused":  # The samples travel with the mask.
-            same_outputs_and_gradients(eager, fused, *outputs)
-        else:
-            with pytest.raises(RuntimeError, match="gradient_checkpointing_enable"):
-                outputs[1].sum().backward()
+@both_names
+def test_checkpointing_from_outside_finds_each_batchs_samples(name):
+    eager, fused = bigcode(name)
+    fused.transformer.h = torch.nn.ModuleList(map(checkpoint_wrapper, fused.transformer.h))
+    batches = [16], [12, 4], [7, 9]
+    expected = torch.cat([apart(eager, lengths) for lengths in batches])
+    actual = torch.cat([together(fused, lengths, use_cache=False) for lengths in batches])
+    same_outputs_and_gradients(eager, fused, expected, actual)
+
+
+def test_a_recomputation_whose_model_call_is_gone_is_refused():
+    fused, taken = bigcode("flash_attention_2")[1], []
+    fused.transformer.h = torch.nn.ModuleList(map(checkpoint_wrapper, fused.transformer.h))
+    fused.transformer.h[0].register_forward_hook(lambda layer, inputs, output: taken.append(output[0]))
+    together(fused, [7, 9], use_cache=False)
+    with pytest.raises(RuntimeError, match="gradient_checkpointing_enable"):
+        taken[0].sum().backward()
 
 
 @both_names

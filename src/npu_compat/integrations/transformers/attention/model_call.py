@@ -10,7 +10,7 @@ import functools
 import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +42,14 @@ _thread = _Thread()
 TRACED: list[ModelCall] = []
 # By the id of a layer, the shape of its last call, if only the model's call told it of the samples.
 _told: dict[int, Shape] = {}
+
+
+class _Samples(NamedTuple):
+    """What a call's layers were told. It outlives the call, so it must not hold the model."""
+
+    shape: Shape
+    packing: Packing
+    boundaries: tuple[int, ...] | None
 
 
 class ModelCall:
@@ -125,9 +133,10 @@ class ModelCall:
         )
 
     def keep_for_recomputation(self, output: object) -> None:
-        """Lets a recurrent layer find its boundaries when a wrapper from outside, such as FSDP's, recomputes it."""
-        if self._first_node is not None and self.is_innermost and asks_for_boundaries(self.model.config):
-            recomputation.keep(self._first_node, output, (self.size, vars(self).get("boundaries")))
+        """Lets a layer find its samples when a wrapper from outside, such as FSDP's, recomputes it."""
+        if self._first_node is not None and self.is_innermost and self.size and not self.has_cross_attention:
+            kept = _Samples(self.shape, vars(self).get("packing", Packing()), vars(self).get("boundaries"))
+            recomputation.keep(self._first_node, output, kept)
 
     def note_packed_attention(self) -> None:
         self.reached_attention = True
@@ -176,9 +185,9 @@ def boundaries(layer: object, batch: int, length: int) -> tuple[int, ...] | None
 @tracing.never_traced
 def _boundaries(layer: object, shape: Shape) -> tuple[int, ...] | None:
     call = current()
-    if call is None and (record := recomputation.find()) is not None:
-        size, kept = record.value
-        return kept if size == shape[:2] else None
+    kept = _recomputed(call, shape)
+    if kept is not None:
+        return kept.boundaries
     found = call.boundaries if call is not None and call.is_over_the_input(shape) else None
     _remember(call, layer, shape, found is not None)
     if call is not None and found is not None:
@@ -188,13 +197,21 @@ def _boundaries(layer: object, shape: Shape) -> tuple[int, ...] | None:
 
 def withheld(call: ModelCall | None, shape: Shape, layer: object) -> Packing:
     """The samples for an attention layer that was told of none."""
+    kept = _recomputed(call, shape)
+    if kept is not None:
+        return kept.packing
     packing = Packing() if call is None else call.withheld(shape)
     _remember(call, layer, shape, packing.is_given)
     return packing
 
 
+def _recomputed(call: ModelCall | None, shape: Shape) -> _Samples | None:
+    record = recomputation.find() if call is None else None
+    return record.value if record is not None and record.value.shape == shape else None
+
+
 def _remember(call: ModelCall | None, layer: object, shape: Shape, is_told: bool) -> None:
-    """Refuses to recompute a layer outside the model call that told it of the samples."""
+    """Refuses to recompute a layer whose model call cannot be found, if only that call told it of the samples."""
     if is_told:
         _told[id(layer)] = shape
     elif call is not None:
