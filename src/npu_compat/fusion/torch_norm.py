@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_compat.core.edits import Edits
 from npu_compat.kernels import is_fusable
-from npu_compat.torch_internals import dispatcher, modes
+from npu_compat.torch_internals import modes, registry
 
 if TYPE_CHECKING:
     from npu_compat.kernels.checked import Fusion
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def fuse(edits: Edits) -> None:
     edits.on_undo(_fusion.cache_clear)
-    dispatcher.intercept(edits, torch.ops.aten.rms_norm.default, _is_wanted, _rms_norm, above_autograd=True)
+    registry.intercept(edits, torch.ops.aten.rms_norm.default, _is_wanted, _rms_norm, above_autograd=True)
 
 
 def _is_wanted(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> bool:
