@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import importlib
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from npu_compat.core import hardware, settings
@@ -70,8 +72,9 @@ class PatchTable:
                 waiting = ("pending", f"{patch.target} is not imported")
                 self._states[patch.name] = ("skipped", "NPU_COMPAT_DISABLE") if patch.name in disabled else waiting
         self._watch.install()
-        self._apply_due()
-        rebind_early_imports(self._applied)
+        with _without_garbage_collection():
+            self._apply_due()
+            rebind_early_imports(self._applied)
 
     def stop(self, reason: str) -> None:
         with self._lock:
@@ -171,6 +174,18 @@ class PatchTable:
                 warnings.warn(f"{message} This is lost: {patch.summary}", RuntimeWarning, stacklevel=1)
         if not self.active:  # Another thread called deactivate() meanwhile.
             edits.undo()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Patches make only objects that stay. With torch loaded, one full collection takes as long as all of them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _defer(patch: Patch, edits: Edits) -> None:
