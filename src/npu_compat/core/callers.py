@@ -1,14 +1,17 @@
-"""Who is told that the card is a CUDA device, and who is told the truth."""
+"""Who is told that the card is a CUDA device, and who is told the truth. Every rule about a caller is here."""
 
+import functools
 import os
 import sys
 from types import FrameType
+from typing import Any
 
 from npu_compat.core import packages, settings
 
 # These packages break when told "CUDA", so NPU_COMPAT_NATIVE cannot remove them.
 _ALWAYS_NATIVE = frozenset({"torch", "torch_npu", "torchair", "npu_compat", "npu_compat_emulator"})
 _NATIVE_BY_DEFAULT = frozenset(packages.NATIVE_BY_DEFAULT)
+_BUILD_TOOLS = ("torch.utils.cpp_extension", "setuptools", "ctypes")
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -52,8 +55,35 @@ def sees_cuda() -> bool:
         return False
 
 
-def module_above_ours(frame: FrameType) -> str:
-    """The name of the innermost module, from `frame` outwards, that is not the layer's."""
+def sees_cuda_version() -> bool:
+    """Like `sees_cuda`, but false for code that may build or load binaries for the version that it is told."""
+    namespace = sys._getframe(2).f_globals
+    module = namespace.get("__name__")
+    if not IS_APPLICATION[module] or _ships_binaries(str(module).partition(".")[0]):
+        return False
+    tools = [sys.modules[name] for name in _BUILD_TOOLS if name in sys.modules]
+    members = [value for tool in tools for value in list(vars(tool).values()) if _is_defined_in(value, tool.__name__)]
+    return {*map(id, tools), *map(id, members)}.isdisjoint(map(id, list(namespace.values())))
+
+
+def _is_defined_in(value: object, module: str) -> bool:
+    return callable(value) and getattr(value, "__module__", None) == module
+
+
+@functools.cache
+def _ships_binaries(package: str) -> bool:
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return any(file.endswith(".so") for folder in folders for _, _, files in os.walk(folder) for file in files)
+
+
+def ask_as(namespace: dict[str, Any], expression: str, **names: Any) -> Any:
+    """The answer that the module with these globals would get. Dynamo asks so for the code that it traces."""
+    return eval(expression, {"__name__": namespace.get("__name__"), **names})
+
+
+def calling_module() -> str:
+    """The name of the innermost module on the stack that is not the layer's."""
+    frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OUR_FOLDER):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__"))

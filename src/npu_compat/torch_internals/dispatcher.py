@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from npu_compat.core.edits import Edits
-
 _C: Any = torch._C
 
 
@@ -90,23 +88,10 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module("npu_compat.torch_internals.registry"), name)
 
 
-def operators_with_a_kernel(namespace: str, key: str) -> list[Any]:
-    """The operators of a library that have a kernel registered for this very dispatch key."""
-    names = _C._dispatch_get_registrations_for_dispatch_key(key)
-    ours = {name.partition("::")[2].partition(".")[0] for name in names if name.startswith(f"{namespace}::")}
-    return [form for name in sorted(ours) for form in overloads(namespace, name) if form.name() in names]
-
-
 def arguments_of(operator: str) -> list[Any]:
     """The schema's arguments of ``namespace::name`` or ``namespace::name.overload``."""
     name, _, overload = operator.partition(".")
     return list(_C._get_schema(name, overload).arguments)
-
-
-def library_until_undone(edits: Edits, namespace: str) -> torch.library.Library:
-    library = torch.library.Library(namespace, "IMPL")
-    edits.on_undo(library._destroy)
-    return library
 
 
 def with_tensors(operator: Any, args: tuple[Any, ...]) -> Iterator[Any]:

@@ -100,7 +100,7 @@ def has_other_aliases(tensor: torch.Tensor) -> bool:
     Each view holds the base once, and so does its Python object. The storage's Python object is one more user.
     """
     base: Any = view_base(tensor)
-    # A CPU build of torch 2.7 lacks the function, and torch_npu has it instead.
+    # Compat: torch < 2.8. Its CPU build lacks the function, and torch_npu has it instead.
     use_count = vars(_C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
     return bool(use_count(tensor.untyped_storage()._cdata) - 1 > base._use_count())
 

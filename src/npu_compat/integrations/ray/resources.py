@@ -100,7 +100,7 @@ def _translate_requests(edits: Edits) -> None:
         def resources_from_ray_options(*args: Any, **kwargs: Any) -> Any:
             resources = original(*args, **kwargs)
             # Ray Data and Serve call this function to track their usage in "GPU", so only submissions are translated.
-            submits_gpus = resources.get("GPU") and sys._getframe(1).f_globals.get("__name__") in _SUBMITTERS
+            submits_gpus = resources.get("GPU") and callers.calling_module() in _SUBMITTERS
             return as_npu(resources) if submits_gpus and cluster.has_npu_resource() else resources
 
         return resources_from_ray_options
@@ -147,7 +147,7 @@ def _report_gpus(edits: Edits) -> None:
             ids = original(context)
             # Ray's device manager fails if it sees two kinds of accelerator, so Ray itself is shown only the NPUs.
             # Ray Train is the exception, because it sorts its ranks by their GPU ids.
-            wants_gpu = callers.sees_cuda() or sys._getframe(1).f_globals.get("__name__", "").startswith("ray.train.")
+            wants_gpu = callers.sees_cuda() or callers.calling_module().startswith("ray.train.")
             return {**ids, "GPU": list(map(str, _assigned_ids("NPU")))} if wants_gpu and ids.get("NPU") else ids
 
         return get_accelerator_ids

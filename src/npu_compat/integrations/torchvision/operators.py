@@ -39,12 +39,13 @@ def _on_the_cpu(operator: Any, *args: Any) -> Any:
 
 
 def register(edits: Edits) -> None:
-    if not dispatcher.operators_with_a_kernel("torchvision", "CPU"):
+    if not dispatcher.names_with_a_kernel("torchvision", "CPU"):
         raise Skip("this torchvision could not load its compiled operators")
     for model, key, kernel in (
         ("CPU", registry.NPU, _on_the_cpu),
         ("AutocastCUDA", registry.AUTOCAST, _under_autocast),
     ):
-        for operator in dispatcher.operators_with_a_kernel("torchvision", model):
+        for name in dispatcher.names_with_a_kernel("torchvision", model):
+            operator = dispatcher.find(f"torchvision::{name}")
             if not registry.has_kernel(operator, key):  # A plugin's kernels for the NPU are kept.
                 registry.add_kernel(edits, operator, key, functools.partial(kernel, operator))

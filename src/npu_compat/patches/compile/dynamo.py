@@ -70,16 +70,11 @@ def _skipping_our_wrappers(original: Callable[..., Any]) -> Callable[..., Any]:
     return check_file
 
 
-def _as_traced_code(tx: Any, expression: str, **names: Any) -> Any:
-    """The answer that the module being traced would get. Asked from here, the answer would be the one for torch."""
-    return eval(expression, {"__name__": tx.f_globals.get("__name__"), **names})
-
-
 def _folding(function: Callable[..., Any]) -> Callable[..., Any]:
     def handler(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         values = [value.as_python_constant() for value in args]
         named = {name: value.as_python_constant() for name, value in kwargs.items()}
-        answer = _as_traced_code(tx, "function(*values, **named)", function=function, values=values, named=named)
+        answer = callers.ask_as(tx.f_globals, "ask()", ask=functools.partial(function, *values, **named))
         return ConstantVariable.create(answer)
 
     return handler
@@ -89,7 +84,7 @@ def _is_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
     def is_cuda(self: Any, tx: Any) -> Any:
         if self.device is None:
             return original(self, tx)
-        return ConstantVariable.create(_as_traced_code(tx, "device.type == 'cuda'", device=self.device))
+        return ConstantVariable.create(callers.ask_as(tx.f_globals, "device.type == 'cuda'", device=self.device))
 
     return is_cuda
 
@@ -109,7 +104,7 @@ def _taking_an_alias_as_text(original: Callable[..., Any]) -> Callable[..., Any]
 def _module_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
     def var_getattr(self: Any, tx: Any, name: str) -> Any:
         if self.value is torch.version and name == "cuda":  # A guard would ask as torch, and get another answer.
-            return ConstantVariable.create(_as_traced_code(tx, "version.cuda", version=torch.version))
+            return ConstantVariable.create(callers.ask_as(tx.f_globals, "version.cuda", version=torch.version))
         return original(self, tx, name)
 
     return var_getattr
@@ -120,7 +115,7 @@ def _naming_a_device(original: Callable[..., Any]) -> Callable[..., Any]:
         if self.fn is str and len(args) == 1 and args[0].is_python_constant():
             device = args[0].as_python_constant()
             if isinstance(device, torch.device):
-                return ConstantVariable.create(_as_traced_code(tx, "str(device)[:]", device=device))
+                return ConstantVariable.create(callers.ask_as(tx.f_globals, "str(device)[:]", device=device))
         return original(self, tx, args, kwargs)
 
     return call_function
@@ -129,7 +124,7 @@ def _naming_a_device(original: Callable[..., Any]) -> Callable[..., Any]:
 def _const_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
     def const_getattr(self: Any, tx: Any, name: str) -> Any:
         if name == "type" and isinstance(self.value, torch.device):
-            return _as_traced_code(tx, "device.type[:]", device=self.value)  # A constant must be a plain str.
+            return callers.ask_as(tx.f_globals, "device.type[:]", device=self.value)  # A constant must be a plain str.
         return original(self, tx, name)
 
     return const_getattr

@@ -17,7 +17,7 @@ from npu_compat.torch_internals.cards import on_card
 def patch_autocast(edits: Edits) -> None:
     translate_parameters(edits, torch.autocast, "__init__", "device_type")
     translate_parameters(edits, torch.amp.autocast_mode, "_cast", "device_type")  # custom_fwd's cast_inputs
-    # Before 2.10, torch_npu does not list float32 as an autocast dtype, and autocast then switches itself off.
+    # Compat: torch < 2.10. Its torch_npu does not list float32 as an autocast dtype, so autocast switches itself off.
     edits.wrap(npu, "get_amp_supported_dtype", lambda original: lambda: [*dict.fromkeys([*original(), torch.float32])])
     get_dtype, set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
     wrappers: dict[str, Callable[[Any], Callable[..., Any]]] = {

@@ -77,7 +77,7 @@ def apply(edits: Edits) -> None:
     edits.wrap(
         torch.cuda._utils, "_get_device_index", lambda original: _calling(npu.utils, "_get_device_index", original)
     )
-    if hasattr(torch._C, "_accelerator_setAllocatorSettings"):  # From torch 2.10, this is the name to call.
+    if hasattr(torch._C, "_accelerator_setAllocatorSettings"):  # Compat: torch < 2.10. It lacks this name.
         edits.wrap(
             torch._C, "_accelerator_setAllocatorSettings", lambda original: lambda env: set_allocator_settings(env)
         )

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dis
-import functools
 import sys
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -16,7 +14,6 @@ from npu_compat.core.edits import Edits
 
 # Gates for bf16 and FlashAttention-2 ask for 11.0 to 12.0. torch 2.7 on PyPI is built with this release.
 _VERSION = "12.6"
-_BUILD_TOOLS = {"torch.utils.cpp_extension", "setuptools", "ctypes"}
 
 
 def patch_version(edits: Edits) -> None:
@@ -25,31 +22,10 @@ def patch_version(edits: Edits) -> None:
     def look_up(name: str) -> Any:
         if name != "cuda":
             raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
-        namespace = sys._getframe(1).f_globals
-        return _VERSION if callers.sees_cuda() and not _uses_binaries(namespace) else true_version
+        return _VERSION if callers.sees_cuda_version() else true_version
 
     edits.remove_item(vars(torch.version), "cuda")
     edits.set(torch.version, "__getattr__", look_up)
-
-
-def _uses_binaries(namespace: dict[str, Any]) -> bool:
-    """Whether this module may build or load CUDA code for the version that it is told."""
-    if _ships_binaries(str(namespace.get("__name__")).partition(".")[0]):
-        return True
-    modules = {id(sys.modules[name]) for name in _BUILD_TOOLS if name in sys.modules}
-    tools = {id(tool) for name in _BUILD_TOOLS for tool in _defined_in(name)}
-    return not (modules | tools).isdisjoint(map(id, list(namespace.values())))
-
-
-def _defined_in(module: str) -> list[object]:
-    values = list(getattr(sys.modules.get(module), "__dict__", {}).values())
-    return [value for value in values if callable(value) and getattr(value, "__module__", None) == module]
-
-
-@functools.cache
-def _ships_binaries(package: str) -> bool:
-    folders = getattr(sys.modules.get(package), "__path__", ())
-    return any(next(Path(folder).rglob("*.so"), None) for folder in folders)
 
 
 def explain_missing_functions(edits: Edits) -> None:

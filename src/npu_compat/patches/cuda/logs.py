@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
 import re
 import sys
 import warnings
@@ -13,11 +12,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from npu_compat.core import callers
 from npu_compat.core.edits import Edits
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # The folders whose functions stand between the user's code and torch.
-_WRAPPERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("patches", "fusion", "torch_internals"))
+_WRAPPERS = callers.our_folders("patches", "fusion", "torch_internals")
 # torch_npu gives these warnings in a healthy job, and no change to the job avoids them.
 # Each is the start of the text, with the package that it must be attributed to, if that matters.
 _UNACTIONABLE = {

@@ -16,7 +16,7 @@ from npu_compat.core.edits import Edits
 
 _C: Any = torch._C
 _DEFAULTS = {"conv": True, "matmul": False}
-_HAS_FP32_PRECISION = hasattr(_C, "_get_fp32_precision_getter")  # torch 2.9 added the `fp32_precision` switches.
+_HAS_FP32_PRECISION = hasattr(_C, "_get_fp32_precision_getter")  # Compat: torch < 2.9. It lacks `fp32_precision`.
 
 
 def _allows_tf32(kind: str) -> bool:

@@ -31,7 +31,8 @@ def rerun(call: OperatorCall, convert: Callable[[Tensor], Tensor], **replaced: A
     """Call the operator with each tensor converted, and with the `replaced` arguments."""
     arguments = torch_private.tree_map_only(Tensor, convert, call.arguments)
     for name in dispatcher.out_names(call.operator):
-        if isinstance(out := arguments[name], Tensor):  # It may be a view, which cannot be resized.
+        out = arguments[name]
+        if isinstance(out, Tensor):  # It may be a view, which cannot be resized.
             arguments[name] = out.new_empty(out.shape)
     converted = OperatorCall(call.operator, {**arguments, **replaced})
     result = converted.run()

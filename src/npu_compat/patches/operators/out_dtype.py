@@ -17,10 +17,11 @@ _NAMES = ("mm", "bmm", "addmm", "baddbmm")
 
 
 def apply(edits: Edits) -> None:
-    if dispatcher.find("mm.dtype") is None:
+    if dispatcher.find("mm.dtype") is None:  # Compat: torch < 2.8. Its functions lack the keyword.
         for name in _NAMES:
             torch_private.wrap_builtin(edits, torch, name, _taking_the_keyword)
         return
+    # Compat: torch < 2.9. Its torch_npu lacks the kernels.
     operators = [dispatcher.find(f"{name}.{form}") for name in _NAMES for form in ("dtype", "dtype_out")]
     lacking = [operator for operator in operators if not registry.has_kernel(operator, registry.NPU)]
     if not lacking:

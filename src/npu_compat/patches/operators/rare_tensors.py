@@ -5,7 +5,6 @@ The wrappers of the factories, of ``.to`` and those in sources.py call `record`.
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -111,4 +110,4 @@ def _publish(dtypes: frozenset[torch.dtype], rank: int) -> None:
 
 def _is_loss_scale() -> bool:
     """GradScaler inverts its scale in float64 at each step, which a card can do."""
-    return callers.module_above_ours(sys._getframe()).endswith("grad_scaler")
+    return callers.calling_module().endswith("grad_scaler")
