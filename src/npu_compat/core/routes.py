@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from npu_compat.core import callers
@@ -29,6 +30,17 @@ LISTENERS: list[Callable[[str], None]] = []
 
 _fallbacks: dict[tuple[Kind, str], tuple[str, Counter[tuple[str, int]]]] = {}
 _lock = threading.Lock()
+_muted_threads: list[int] = []
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Counts and announces no fallback of this thread, for work that is ours and not the program's."""
+    _muted_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _muted_threads.remove(threading.get_ident())
 
 
 def fallback(kind: Kind, what: str, why: str) -> None:
@@ -36,6 +48,8 @@ def fallback(kind: Kind, what: str, why: str) -> None:
 
     `what` is a short fixed name, since each one is kept; `why` is the sentence that the user reads.
     """
+    if _muted_threads and threading.get_ident() in _muted_threads:
+        return
     file, line = callers.user_line()
     with _lock:
         first = (kind, what) not in _fallbacks

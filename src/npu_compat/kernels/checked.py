@@ -44,11 +44,11 @@ def is_suspended() -> bool:
 
 @contextlib.contextmanager
 def aside(device: torch.device) -> Iterator[None]:
-    """A trial on the card that leaves no mark on the job: not on checkpointing, autocast's cache or other fusions."""
+    """A trial on the card that leaves no mark on the job: not on checkpointing, autocast's cache or the run report."""
     has_cache = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with modes.unobserved(), suspended(threading.get_ident()), trial.on(device):
+        with modes.unobserved(), routes.muted(), suspended(threading.get_ident()), trial.on(device):
             yield
     finally:
         torch.set_autocast_cache_enabled(has_cache)
