@@ -54,6 +54,12 @@ PATCHES: tuple[Patch, ...] = (
         arguments=("torch_npu.npu", "is_available"),
     ),
     Patch(
+        "axolotl-lora",
+        "axolotl.utils.config",
+        "integrations.axolotl:leave_lora_kernels_off",
+        "axolotl does not switch on its Triton kernels for LoRA, unless the config asks for them.",
+    ),
+    Patch(
         "verl-platform",
         "verl.plugin.platform.platform_cuda",
         "integrations.one_machine:hide_nvidia_smi_from_verl",

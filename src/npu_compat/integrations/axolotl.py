@@ -1,0 +1,27 @@
+"""Keeps axolotl from switching on its Triton kernels for LoRA, which it does by itself on any CUDA machine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from npu_compat.core import routes
+from npu_compat.core.edits import Edits
+
+_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
+
+
+def leave_lora_kernels_off(edits: Edits) -> None:
+    edits.wrap(sys.modules["axolotl.utils.config"], "validate_config", _without_lora_kernels)
+
+
+def _without_lora_kernels(original: Callable[..., Any]) -> Callable[..., Any]:
+    def validate_config(cfg: Any, *args: Any, **kwargs: Any) -> Any:
+        if cfg.get("adapter") in ("lora", "qlora") and all(cfg.get(name) is None for name in _KERNELS):
+            cfg["lora_mlp_kernel"] = False  # axolotl switches on none of them if the config names one.
+            why = "axolotl's LoRA kernels are written for NVIDIA cards, so they stay off and PEFT's own layers run."
+            routes.fallback("changed", "axolotl's LoRA kernels", why)
+        return original(cfg, *args, **kwargs)
+
+    return validate_config
