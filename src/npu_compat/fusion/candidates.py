@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import os
 import re
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -25,8 +25,8 @@ ACTIVATION = re.compile(r"(^|_)act(_|\d|$)|act_?fn|activation|nonlin|silu|swish|
 _GATED_CLASS = re.compile(r"mlp|feed_?forward|ffn|glu|gated|expert", re.IGNORECASE)
 _ROTARY = re.compile(r"rotary|(^|_)rope(_|$|\d)|apply_?rot", re.IGNORECASE)
 _APPLIES_ROTARY = re.compile(r"apply\w*(rot|rope)|rope_apply", re.IGNORECASE)
-# Our stand-ins call the fused operators themselves.
-_NOT_FUSED = (*classes.NOT_MODELS, "flash_attn", "xformers", "transformer_engine", "apex", "fla")
+# Our stand-ins have other packages' names, and call the fused operators themselves.
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A longer forward is a block or a whole model.
 _MOST_NAMES = 24
 _MOST_DECORATORS = 8
@@ -42,15 +42,16 @@ def _again_at_first_instance(edits: Edits, find: Callable[[type[nn.Module]], Non
 
     That is before any forward pass. A function that got its stub during one would differ in the recomputation.
     """
-    waiting: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+    waiting: set[int] = set()  # If an id is used again, another class merely gets a needless visit.
 
     def visit(cls: type[nn.Module]) -> None:
-        waiting[id(cls)] = cls
+        waiting.add(id(cls))
         find(cls)
 
     def on_registration(module: nn.Module, name: str, value: object) -> None:
-        for cls in (*type(module).__mro__, *type(value).__mro__):  # A child may have no parameters of its own.
-            if waiting.pop(id(cls), None) is not None:
+        for cls in type(module).__mro__ + type(value).__mro__:  # A child may have no parameters of its own.
+            if id(cls) in waiting:
+                waiting.discard(id(cls))
                 classes.visit_safely(find, cls)
 
     for part in ("parameter", "buffer", "module"):
@@ -66,7 +67,10 @@ def _undecorated(value: Any) -> FunctionType | None:
         if type(value) is not FunctionType:
             return None
         if "__wrapped__" not in vars(value):
-            return None if str(value.__globals__.get("__name__")).partition(".")[0] in _NOT_FUSED else value
+            package = str(value.__globals__.get("__name__")).partition(".")[0]
+            return (
+                None if package in classes.NOT_MODELS or value.__code__.co_filename.startswith(_OUR_FOLDER) else value
+            )
         value = vars(value)["__wrapped__"]
     return None
 

@@ -1,10 +1,11 @@
 """Writes a traced graph as Python. The variant for Llama's norm is, in short:
 
-def variant(function, a0, a1):
+def variant(function, arguments):
+    a0, a1 = arguments
     if not (type(a1) is Tensor and a1.dtype is bfloat16 and a1.dim() == 3): return False
-    r1 = getattr(a0, "variance_epsilon", ABSENT)
+    r1 = a0.variance_epsilon
     if not (r1 == 1e-6): return False
-    r2 = getattr(a0, "weight", ABSENT)
+    r2 = a0.weight
     ...
     v3 = normalize(a1, r2, eps=1e-6, dtype=bfloat16)
     if v3 is None: return None
@@ -33,12 +34,18 @@ def function_of(graph: Graph, operands: Sequence[Node], steps: Sequence[Node], r
 
 def variant_of(graph: Graph, steps: Sequence[Node], last_line: str) -> Callable[..., Any]:
     body = [*_body(graph, steps, graph.result, graph.conditions), last_line, f"return ({_text(graph, graph.result)},)"]
-    return _define(graph, "variant", ["function", *graph.parameters], [*graph.guards, *body])
+    return _define(graph, "variant", ["function", "arguments"], [*_guards(graph), *body])
 
 
 def guarded(graph: Graph, result: str) -> Callable[..., Any]:
     """A variant that tests the guards, and then returns the expression `result` instead of running the graph."""
-    return _define(graph, "guarded", ["function", *graph.parameters], [*graph.guards, f"return {result}"])
+    return _define(graph, "guarded", ["function", "arguments"], [*_guards(graph), f"return {result}"])
+
+
+def _guards(graph: Graph) -> list[str]:
+    """The guards fail if an attribute or a closure variable has been deleted. They launch nothing."""
+    lines = [f"[{', '.join(graph.parameters)}] = arguments", *graph.guards]
+    return ["try:", *(f"    {line}" for line in lines), "except (AttributeError, ValueError): return False"]
 
 
 def _define(graph: Graph, name: str, parameters: Sequence[str], lines: Sequence[str]) -> Callable[..., Any]:

@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from npu_compat.fusion import questions
+from npu_compat.fusion import inference, questions
 from npu_compat.fusion.kinds import GATED_MLP
+from npu_compat.kernels import DTYPES, is_plain
 from npu_compat.kernels import activation as kernels
-from npu_compat.kernels import is_fusable, is_plain
 from npu_compat.kernels.checked import DECLINED, Fusion, record_unfused
 from npu_compat.torch_internals import mode_stacks, torch_private
 from npu_compat.torch_internals.module_hooks import is_hooked
@@ -35,11 +36,11 @@ class Site:
     def __init__(self, name: str, keywords: dict[str, Any], has_idle_name: bool) -> None:
         self._name, self._keywords = name, keywords
         self.own_references = 2 + has_idle_name  # The others are `_Deferred.gate` and the argument of getrefcount.
-        self._name_of = questions.Question(questions.activation_name, **keywords)
+        self._name_of = questions.Question(questions.activation_name, **keywords).ask
         self._fusions: dict[tuple[str, bool], Fusion] = {}
 
     def activate(self, activation: Any, gate: Any) -> Any:
-        if is_compiling() or not is_fusable(gate):
+        if not _is_fusable(gate) or is_compiling():
             return activation(gate, **self._keywords)
         name = self._name_of(activation)
         if name is None:
@@ -59,11 +60,10 @@ class Site:
             return left * right
         gate, deferred.gate = deferred.gate, None  # The variable that holds `deferred` lives until the function ends.
         result = None
-        if is_fusable(up) and up.shape == gate.shape and up.dtype is gate.dtype:
+        if _is_fusable(up) and up.shape == gate.shape and up.dtype is gate.dtype:
             is_packed = whole is not None and _are_halves(gate, up, whole)
             fusion = self._fusions.get((deferred.name, is_packed)) or self._new_fusion(deferred.name, is_packed)
-            operands = (whole, None) if is_packed else (gate, up)
-            result = fusion.attempt(*operands, deferred.activation)
+            result = fusion.attempt(whole if is_packed else gate, None if is_packed else up, deferred.activation)
         else:
             record_unfused(self._name, GATED_MLP, DECLINED)
         if result is not None:
@@ -72,11 +72,20 @@ class Site:
         return activated * up if deferred is left else up * activated
 
     def _new_fusion(self, name: kernels.Activation, is_packed: bool) -> Fusion:
-        def fused(gate: Tensor, up: Tensor | None, activation: Any) -> Tensor | None:
+        launch = inference.operator("npu_swiglu") if name == "silu" and not is_packed else None
+
+        def fused(gate: Tensor, up: Any, activation: Any) -> Tensor | None:
+            if launch and not torch.is_grad_enabled() and gate.dim() in (2, 3) and gate.numel():
+                return launch(torch.cat((gate, up), -1))  # The result of `cat` is contiguous at these ranks.
             return kernels.activate(gate, up, activation=name)
 
         fusion = Fusion(self._name, GATED_MLP, fused, functools.partial(_as_written, self._keywords))
         return self._fusions.setdefault((name, is_packed), fusion)
+
+
+def _is_fusable(x: Any) -> bool:
+    """As `kernels.is_fusable` in a third of the time: the chip is known by now, and the kernel looks at the sizes."""
+    return (type(x) is Tensor or is_plain(x)) and x.dtype in DTYPES and x.get_device() >= 0 and not x.is_nested
 
 
 def _as_written(keywords: dict[str, Any], gate: Tensor, up: Tensor | None, activation: Any) -> Tensor:

@@ -19,7 +19,7 @@ from npu_compat.torch_internals.modes import is_transformed
 
 Served = tuple[Any] | None
 """A call's result in a tuple, or None if the user's code must serve the call."""
-Variant = Callable[..., Any]
+Variant = Callable[[Any, tuple[Any, ...]], Any]
 """Takes the user's function and the call's arguments. It returns `Served`, or False if its guards fail."""
 
 # An attribute or argument that changes at every call would otherwise be traced for ever.
@@ -36,7 +36,7 @@ class Definition:
     def __init__(self, code: CodeType, kind: str, name: str) -> None:
         self.code, self.kind, self.name = code, kind, name
         self.variants: tuple[Variant, ...] = ()
-        self.inconclusive_checks = 0
+        self.inconclusive_checks = self.refused_shapes = 0
         self.integers: dict[str, int | None] = {}
         """The first value of each integer argument, or None once it has had another."""
 
@@ -50,7 +50,7 @@ class Definition:
 
         if self.kind == GATED_MLP and not self.variants and (variant := gates.variant_of(function, self.name)):
             self.variants = (variant,)
-            return variant(function, *arguments)
+            return variant(function, arguments)
         if capture.is_capturing():  # A trace runs operators on the card, and the graph would record them.
             return None
         if len(self.variants) >= MOST_VARIANTS:
@@ -67,7 +67,7 @@ class Definition:
 _DEFINITIONS: dict[int, Definition] = {}  # By the id of the code, which the definition keeps alive.
 
 
-def serve(label: tuple[str, str], function: FunctionType, *arguments: Any) -> Served:
+def serve(label: tuple[str, str], function: FunctionType, arguments: tuple[Any, ...]) -> Served:
     """The hook that every stub calls. Compilers and function transforms see only the user's code."""
     if is_compiling():
         return None
@@ -78,7 +78,7 @@ def serve(label: tuple[str, str], function: FunctionType, *arguments: Any) -> Se
     code = function.__code__
     definition = _DEFINITIONS.get(id(code)) or _DEFINITIONS.setdefault(id(code), Definition(code, *label))
     for variant in definition.variants:
-        served = variant(function, *arguments)
+        served = variant(function, arguments)
         if served is not False:
             return served
     return definition.serve_new(function, arguments)

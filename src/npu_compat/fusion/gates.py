@@ -49,7 +49,7 @@ def variant_of(function: FunctionType, name: str) -> Variant | None:
         return None
     helpers = (deferred_activation.before, *rewriter.sites.values())
 
-    def variant(function: FunctionType, *arguments: Any) -> tuple[Any]:
+    def variant(function: FunctionType, arguments: tuple[Any, ...]) -> tuple[Any]:
         return (FunctionType(rewritten, function.__globals__, None, helpers, function.__closure__)(*arguments),)
 
     return variant

@@ -5,11 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 RESHAPES = ("view", "reshape", "view_as", "reshape_as")
+_LASTING_CLASSES = (torch.Tensor, torch.nn.Parameter, int, float, str, tuple, FunctionType, MethodType, ModuleType)
 
 
 @dataclass(eq=False)
@@ -81,9 +83,11 @@ class Graph:
 
     def name_of(self, value: object) -> str:
         """An expression for the object. A class is held weakly, since its methods' closures may hold a model."""
+        if value is None or type(value) in (bool, int):
+            return f"({value})"
         if id(value) not in self._names:
             name = self.new_variable("c")
-            is_weak = isinstance(value, type) and value.__module__.partition(".")[0] not in ("builtins", "torch")
+            is_weak = isinstance(value, type) and not any(value is each for each in _LASTING_CLASSES)
             self.objects[name] = weakref.ref(value) if is_weak else value
             self._names[id(value)] = f"{name}()" if is_weak else name
         return self._names[id(value)]

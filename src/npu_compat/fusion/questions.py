@@ -47,7 +47,7 @@ class _BlindTracer(Tracer):
             return self.record("child", None, (args[0], self._children[variable]), {})
         return super().call_module(proxy, args, kwargs)
 
-    def ask(self, subject: Any, keywords: dict[str, Any]) -> None:
+    def run_on(self, subject: Any, keywords: dict[str, Any]) -> None:
         self.subject = subject
         try:
             self.finish(self.lift("a0", subject)(self.lift_tensor("x", UNKNOWN), **keywords))
@@ -64,9 +64,9 @@ class Question(Generic[_Answer]):
         self._variants: tuple[Variant, ...] = ()
         self._traces = 0
 
-    def __call__(self, subject: Any) -> _Answer | None:
+    def ask(self, subject: Any) -> _Answer | None:
         for variant in self._variants:
-            answer = variant(None, subject)
+            answer = variant(None, (subject,))
             if answer is not False:
                 return answer
         if self._traces >= _MOST_TRACES:
@@ -74,7 +74,7 @@ class Question(Generic[_Answer]):
         self._traces += 1
         tracer = _BlindTracer()
         try:
-            tracer.ask(subject, self._keywords)
+            tracer.run_on(subject, self._keywords)
             answer = self._answer(tracer.graph)
         except (Refusal, Exception) as error:
             if trial.is_fatal(error):
@@ -109,7 +109,7 @@ _activation_name, _swiglu_projections = Question(activation_name), Question(_swi
 
 
 def is_silu(activation: Any) -> bool:
-    return _activation_name(activation) == "silu"
+    return _activation_name.ask(activation) == "silu"
 
 
 def swiglu_projections(module: nn.Module, x: Tensor | None = None) -> list[str] | None:
@@ -117,4 +117,4 @@ def swiglu_projections(module: nn.Module, x: Tensor | None = None) -> list[str] 
 
     The answer holds for every `x`. The caller must still look for hooks on those three children.
     """
-    return _swiglu_projections(module)
+    return _swiglu_projections.ask(module)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from npu_compat.core import routes
-from npu_compat.fusion import codegen, formulas, narrowing
+from npu_compat.fusion import codegen, formulas, inference, narrowing
 from npu_compat.fusion.allowed import Refusal
 from npu_compat.fusion.definition import Definition, Served, Variant
 from npu_compat.fusion.graph import RESHAPES, Graph, Node, nodes_in
@@ -23,8 +22,13 @@ from npu_compat.kernels import checked
 from npu_compat.kernels.saved_inputs import WriteHistory
 from npu_compat.torch_internals import trial
 
+# An odd call, such as an empty batch, says nothing of the others. After this many, the fault is not in the shapes.
+_MOST_REFUSED_SHAPES = 4
 
-def first_call(definition: Definition, function: FunctionType, arguments: Sequence[Any], card: torch.device) -> Served:
+
+def first_call(
+    definition: Definition, function: FunctionType, arguments: tuple[Any, ...], card: torch.device
+) -> Served:
     """Traces and checks the function, adds a variant to the definition, and serves the call."""
     tracer = Tracer(len(arguments), definition.integers)
     graph = tracer.graph
@@ -51,7 +55,7 @@ def first_call(definition: Definition, function: FunctionType, arguments: Sequen
         definition.inconclusive_checks += 1
     else:
         definition.variants += (variant,)
-    return variant(function, *arguments) or None
+    return variant(function, arguments) or None
 
 
 def can_still_serve(variant: Variant) -> bool:
@@ -62,17 +66,21 @@ def can_still_serve(variant: Variant) -> bool:
 def _guard_modes(graph: Graph) -> None:
     """Autocast decides the dtypes in the trace, and gradients need a check of their own."""
     graph.guard(f"{graph.name_of(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
-    graph.guard(f"{graph.name_of(torch.is_autocast_enabled)}('npu') is {torch.is_autocast_enabled('npu')}")
-    if torch.is_autocast_enabled("npu"):
-        dtype = torch.get_autocast_dtype("npu")
-        graph.guard(f"{graph.name_of(torch.get_autocast_dtype)}('npu') is {graph.name_of(dtype)}")
+    # The public names have our wrappers, which translate "cuda" and take ten times as long.
+    is_any_on = torch._C._is_any_autocast_enabled
+    graph.guard(f"{graph.name_of(is_any_on)}() is {is_any_on()}")
+    for device in ("npu", "cpu") if is_any_on() else ():
+        for ask in (torch._C.is_autocast_enabled, torch._C.get_autocast_dtype):
+            graph.guard(f"{graph.name_of(ask)}({device!r}) is {graph.name_of(ask(device))}")
 
 
 def _refuse(definition: Definition, graph: Graph, why: str, only: dict[Node, Any] | None = None) -> Served:
     """Makes the calls that pass the guards keep the user's code. With `only`, the inputs' shapes must recur too."""
-    for node in only or ():
-        if node.shape is not None:
-            graph.guard(f"{node.variable}.shape == {node.shape}")
+    if only and definition.refused_shapes < _MOST_REFUSED_SHAPES:
+        definition.refused_shapes += 1
+        for node in only:
+            if node.shape is not None:
+                graph.guard(f"{node.variable}.shape == {node.shape}")
     record = functools.partial(checked.record_unfused, definition.name, definition.kind, why)
     definition.variants += (codegen.guarded(graph, f"{graph.name_of(record)}()"),)
     record()
@@ -87,17 +95,20 @@ def _checked_variant(definition: Definition, tracer: Tracer, own: Any) -> tuple[
     """
     graph, inputs = tracer.graph, list(tracer.inputs)
     plain = codegen.function_of(graph, inputs, graph.needed(nodes_in(graph.result)), graph.result)
-    if not _fuse(graph):
+    needs_gradients = torch.is_grad_enabled() and any(
+        getattr(x, "requires_grad", False) for x in tracer.inputs.values()
+    )
+    if not _fuse(graph, needs_gradients):
         calls_torchs = any(node.op == "rms_norm" for node in graph.nodes)
         raise Refusal("it leaves the norm to `F.rms_norm`" if calls_torchs else "it computes no formula that is fused")
     steps = graph.needed([*nodes_in(graph.result), *graph.conditions])
     fused = codegen.function_of(graph, inputs, steps, graph.result)
-    verdict = checked.compare(fused, plain, list(tracer.inputs.values()), own)
+    verdict = checked.compare(fused, plain, list(tracer.inputs.values()), own, {node.dtype for node in graph.nodes})
     entry = graph.name_of(checked.fused_entry(definition.kind))
     return verdict, codegen.variant_of(graph, steps, f"{graph.name_of(routes.FUSIONS)}[{definition.name!r}] = {entry}")
 
 
-def _fuse(graph: Graph) -> bool:
+def _fuse(graph: Graph, needs_gradients: bool) -> bool:
     """Replaces the last node of each formula by a call of its kernel. Returns whether there was any."""
     matches = formulas.matches_in(graph, nodes_in(graph.result), may_narrow=narrowing.ends_narrow)
     tables: dict[Any, list[Node]] = {}
@@ -114,8 +125,10 @@ def _fuse(graph: Graph) -> bool:
             operands += tables[key]
         else:
             operands += match.tables
-        root.op, root.function, root.args, root.kwargs = "fused", match.kernel, tuple(operands), dict(match.options)
-        if match.kind == NORM:
+        shortcut = None if needs_gradients else inference.shortcut_for(match, operands)
+        root.op, root.function, root.args = "fused", shortcut or match.kernel, tuple(operands)
+        root.kwargs = {} if shortcut else dict(match.options)
+        if match.kind == NORM and needs_gradients:
             root.kwargs["writes"] = WriteHistory()
     return bool(matches)
 

@@ -2,7 +2,7 @@
 
     def forward(self, x):
         original = <a function made from the user's code object, with the stub's globals and closure>
-        served = _npu_compat_serve(("norm", "model.RMSNorm"), original, self, x)
+        served = _npu_compat_serve(("norm", "model.RMSNorm"), original, (self, x))
         return served[0] if served else original(self, x)
 
 The function stays the same object, so every reference to it, its pickle and its source stay valid, and nothing of ours
@@ -33,7 +33,7 @@ def enclosing({free}):
         except NameError:
             _npu_compat_served = None
         if _npu_compat_served is not None:
-            _npu_compat_served = _npu_compat_served({label!r}, _npu_compat_original, {flat})
+            _npu_compat_served = _npu_compat_served({label!r}, _npu_compat_original, ({flat}))
         if _npu_compat_served is not None:
             return _npu_compat_served[0]
         return _npu_compat_original({passed})
@@ -107,7 +107,7 @@ def _template(parameters: Parameters, free_names: tuple[str, ...]) -> CodeType:
         free=", ".join(free_names),
         declared=", ".join([*positional, *star, *separator, *keyword_only, *double_star]),
         passed=", ".join([*positional, *star, *(f"{name}={name}" for name in keyword_only), *double_star]),
-        flat=", ".join(parameters.flat),
+        flat="".join(f"{name}, " for name in parameters.flat),
         hook=HOOK,
         label=_LABEL,
     )

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
+import keyword
 import math
 from collections.abc import Sequence
 from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -156,8 +157,11 @@ class Tracer(Recorder):
         )
         if is_computed or (is_missing and has_own_lookup):
             raise Refusal(f"it reads `{name}` through code of its own")
-        expression = f"getattr({variable}, {name!r}, {self.graph.name_of(_ABSENT)})"
-        lifted = self.read(expression, getattr(real, name, _ABSENT))
+        value = getattr(real, name, _ABSENT)
+        if value is _ABSENT or not name.isidentifier() or keyword.iskeyword(name):
+            lifted = self.read(f"getattr({variable}, {name!r}, {self.graph.name_of(_ABSENT)})", value)
+        else:  # This is faster. If the attribute has gone, the guards fail.
+            lifted = self.read(f"{variable}.{name}", value)
         if lifted is _ABSENT:
             raise AttributeError(name)
         return lifted
@@ -207,7 +211,11 @@ class Tracer(Recorder):
             self.graph.guard(" or ".join(tests))
             raise Refusal(f"it calls a {type(module).__name__} that has hooks")
         self.graph.guard(f"not ({' or '.join(tests)})")
-        return proxy.forward(*args, **kwargs)
+        forward = inspect.getattr_static(module, "forward")
+        if type(forward) is not FunctionType or "forward" in vars(module):
+            return proxy.forward(*args, **kwargs)
+        self.graph.guard(f"'forward' not in {variable}.__dict__")  # This is faster than guarding a bound method.
+        return self.read(f"type({variable}).forward", forward)(proxy, *args, **kwargs)
 
     def _call_function(self, variable: str, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls a copy of the function that reaches the outside only through this tracer.

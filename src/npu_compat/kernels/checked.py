@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -61,11 +61,16 @@ class Verdict(NamedTuple):
 
 
 def compare(
-    fused: Callable[..., Any], original: Callable[..., Any], args: Sequence[Any], own: Callable[[], Any] | None = None
+    fused: Callable[..., Any],
+    original: Callable[..., Any],
+    args: Sequence[Any],
+    own: Callable[[], Any] | None = None,
+    inner_dtypes: Iterable[Any] = (),
 ) -> Verdict:
     """Compares the results of two routes, and their gradients if any are needed. Call it inside `aside`.
 
     If `original` was derived from the user's code, `own` runs that code itself, and decides what the result must be.
+    `inner_dtypes` are those to which the routes round on the way.
     """
     with_gradients = torch.is_grad_enabled()
     args = [arg.detach().requires_grad_() if with_gradients and _requires_grad(arg) else arg for arg in args]
@@ -89,7 +94,12 @@ def compare(
     (actual, actual_form), (expected, expected_form) = compiler.tree_flatten(actual), compiler.tree_flatten(expected)
     if actual_form != expected_form:
         return Verdict("wrong", "gave other results than the original code")
-    tolerance = max(_tolerance_of(each) for each in (*args, *expected))
+    tensors = [each for each in (*args, *expected) if isinstance(each, Tensor)]
+    dtypes = {torch.float32, *inner_dtypes, *(each.dtype for each in tensors)}
+    # With HF32 on, a matrix product rounds its float32 operands to about the precision of float16.
+    if not all(each.is_cpu for each in tensors) and torch.npu.matmul.allow_hf32:  # type: ignore[attr-defined]
+        dtypes.add(torch.float16)
+    tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
     pairs = [("result", ours, theirs, tolerance) for ours, theirs in zip(actual, expected, strict=True)]
     pairs += [("gradient", *both, 2 * tolerance) for both in zip(actual_gradients, expected_gradients, strict=True)]
     for what, ours, theirs, limit in pairs:
@@ -196,14 +206,6 @@ def _signature(value: object) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return type(value), value.dtype, value.device, None if value.is_nested else value.shape
     return type(value), value if isinstance(value, int | float | str) else id(value)
-
-
-def _tolerance_of(value: object) -> float:
-    dtype = getattr(value, "dtype", None) if isinstance(value, Tensor) else None
-    # With HF32 on, a matrix product rounds its float32 operands to about the precision of float16.
-    if dtype is torch.float32 and not value.is_cpu and torch.npu.matmul.allow_hf32:  # type: ignore[attr-defined]
-        return _TOLERANCES[torch.float16]
-    return _TOLERANCES.get(dtype, _TOLERANCES[torch.float32])  # type: ignore[arg-type]
 
 
 def _with_gradients(result: Any, leaves: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:

@@ -11,6 +11,8 @@ from npu_compat.kernels.gradients import differentiable_gradients, needs_own_bac
 from npu_compat.kernels.precision import cast, upcast
 from npu_compat.kernels.saved_inputs import WriteHistory, WriteWatch
 
+RANKS = range(2, 9)  # From op-plugin's manual for npu_rms_norm.
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if (result := fused_rms_norm(x, weight, eps=eps, dtype=x.dtype)) is not None:
@@ -41,7 +43,7 @@ def normalize(
         weight = rows.new_ones(rows.shape[-1])
     elif weight.dtype is not rows.dtype:
         weight = cast(weight, torch.float32)
-    has_other_rank = not 2 <= x.dim() <= 8  # From op-plugin's manual for npu_rms_norm.
+    has_other_rank = x.dim() not in RANKS
     if has_other_rank:
         rows = rows.reshape(-1, x.shape[-1])
     if not needs_own_backward(rows, weight):

@@ -4,7 +4,8 @@ The operator takes four dimensions in a few layouts. B is the batch, S the seque
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from npu_compat.kernels.precision import cast, upcast
 
 # From op-plugin's manual for npu_rotary_mul.
 _MAX_WIDTH, _MAX_BATCH_OR_HEADS, _MAX_BATCH_HEADS_FOR_TABLE_GRADIENTS = 894, 999, 1024
+
+Shape = Sequence[int]
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -64,19 +67,17 @@ def rotate(
     Without `keeps_layout` the result is contiguous, as that of a ``cat`` is, so its caller may go on to call ``view``.
     """
     shape, table = x.shape, cos.shape
-    if not (1 <= len(table) <= len(shape) <= 4 and table == sin.shape and table[-1] == shape[-1] <= _MAX_WIDTH):
-        return None
-    if shape[-1] % 2 or 0 in shape or not _has_operator(interleaved):
+    if not (_have_one_width(shape, table) and table == sin.shape and _has_operator(interleaved)):
         return None
     if len(table) < 4:
         x, cos, sin = (each[(None,) * (4 - each.dim())] for each in (x, cos, sin))
         result = rotate(x, cos, sin, interleaved=interleaved, dtype=dtype, keeps_layout=keeps_layout)
         return result if result is None or len(shape) == 4 else result.reshape(shape)
-    batch, heads, length, width = shape
-    if heads == 1 or table[1] != 1 or table[2] != length:
+    length = shape[2]
+    if not _is_heads_first(shape, table):
         return _sequence_first(x, cos, sin, interleaved, dtype)
     is_transposed = keeps_layout and x.stride(1) < x.stride(2)
-    if not is_transposed and _takes_heads_first(batch, heads, length, width, table[0], interleaved, dtype):
+    if not is_transposed and _takes_heads_first(shape, table, interleaved, dtype):
         return _launch(x, cos, sin, interleaved, dtype)
     if length > 1:  # With one position, a table is the same in both layouts.
         cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
@@ -131,25 +132,51 @@ def _has_operator(interleaved: bool) -> bool:
     return is_jit_compile_off and (not interleaved or chips.takes("npu_rotary_mul", "rotary_mode"))
 
 
-def _takes_heads_first(
-    batch: int, heads: int, length: int, width: int, table_batch: int, interleaved: bool, dtype: torch.dtype
-) -> bool:
+def direct_layout(shape: Shape, table: Shape, dtype: torch.dtype) -> Literal["BSND", "BNSD", "one position"] | None:
+    """How the operator takes four-dimensional halves with no copy. One position needs only a transposed view."""
+    if not _have_one_width(shape, table):
+        return None
+    if not _is_heads_first(shape, table):
+        return "BSND" if _takes_sequence_first(shape, table, interleaved=False) else None
+    batch, heads, length, width = shape
+    if length == 1:
+        return "one position" if _takes_sequence_first((batch, 1, heads, width), table, interleaved=False) else None
+    return "BNSD" if _takes_heads_first(shape, table, False, dtype) else None
+
+
+def _have_one_width(shape: Shape, table: Shape) -> bool:
+    has_ranks = 1 <= len(table) <= len(shape) <= 4
+    return has_ranks and table[-1] == shape[-1] <= _MAX_WIDTH and shape[-1] % 2 == 0 and 0 not in shape
+
+
+def _is_heads_first(shape: Shape, table: Shape) -> bool:
+    return shape[1] > 1 and table[1] == 1 and table[2] == shape[2]
+
+
+def _takes_sequence_first(shape: Shape, table: Shape, interleaved: bool) -> bool:
+    batch, length, heads, _ = shape
+    if table[1] != length or table[2] != 1:
+        return False
+    if interleaved:
+        return table[0] == 1 and batch * heads <= _MAX_BATCH_OR_HEADS
+    return table[0] in (1, batch) and max(batch, heads) <= _MAX_BATCH_OR_HEADS
+
+
+def _takes_heads_first(shape: Shape, table: Shape, interleaved: bool, dtype: torch.dtype) -> bool:
+    batch, heads, length, width = shape
     # CANN's rope_rotate_half_tiling.cpp refuses BNSD if B x N > 8 x S, as in decoding, or if D / 2 is unaligned.
     if batch * heads > min(8 * length, _MAX_BATCH_OR_HEADS) or width // 2 * dtype.itemsize % 32:
         return False
-    if table_batch == 1:
+    if table[0] == 1:
         return length > 1
     # With a table for each row, the backward operator also needs B < S (rope_half_grad_tiling.cpp).
-    return not interleaved and table_batch == batch < length
+    return not interleaved and table[0] == batch < length
 
 
 def _sequence_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor | None:
     batch, length, heads, width = shape = x.shape
-    table = tuple(cos.shape[:3])
-    if interleaved:
-        is_bsnd = table == (1, length, 1) and batch * heads <= _MAX_BATCH_OR_HEADS
-    else:
-        is_bsnd = table in ((1, length, 1), (batch, length, 1)) and max(batch, heads) <= _MAX_BATCH_OR_HEADS
+    table = cos.shape
+    is_bsnd = _takes_sequence_first(shape, table, interleaved)
     tables_learn = cos.requires_grad or sin.requires_grad
     if is_bsnd and not (tables_learn and batch * heads > _MAX_BATCH_HEADS_FOR_TABLE_GRADIENTS):
         return _launch(x, cos, sin, interleaved, dtype)

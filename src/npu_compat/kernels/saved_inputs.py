@@ -42,17 +42,17 @@ class WriteWatch:
     def __init__(self, history: WriteHistory, x: Tensor, weight: Tensor) -> None:
         is_trusted = history.has_finished and not history.has_written
         # A recomputation always copies, since the forward pass that it repeats may have relied on a copy.
-        self._copies = not is_trusted or x.is_inference() or weight.is_inference() or torch_private.is_in_backward()
+        self._copies = not is_trusted or x.is_inference() or torch_private.is_in_backward()
+        self._copies_weight = not is_trusted or weight.is_inference()
         self._history = WriteHistory() if checked.is_suspended() else history  # A check says nothing of the program.
         self._x, self._weight = _VersionProbe(x), _VersionProbe(weight)
 
     def to_save(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         # Selective checkpointing must see the same operators, whichever branch is taken.
         with mode_stacks.without_dispatch_modes():
-            if self._copies:
-                return x.clone(), weight.clone()
-            # This alias has a version counter of its own, so autograd leaves a write to us.
-            return torch.ops.aten._unsafe_view.default(x, x.shape), weight
+            # The alias has a version counter of its own, so autograd leaves a write to us.
+            x = x.clone() if self._copies else torch.ops.aten._unsafe_view.default(x, x.shape)
+            return x, weight.clone() if self._copies_weight else weight
 
     def spare(self, result: Tensor) -> Tensor:
         self._result = _VersionProbe(result)
