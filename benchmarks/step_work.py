@@ -1,4 +1,4 @@
-"""The work that a transformers model hands to the card: under transfer_to_npu, ported by hand, and under npu_compat.
+"""The work that a model hands to the card: under transfer_to_npu, ported by hand, and under npu_compat.
 
     npu-compat run --emulate=1 -- python benchmarks/step_work.py [--json] [--models llama,qwen3]
 
@@ -9,15 +9,20 @@ A layer's work is that of two layers minus that of one, in bf16, for 256 tokens,
 sixteenth of the real model's. A launch is one operator call that reaches the emulated CANN, and its bytes are its
 operands plus its results. Work inside a CANN operator is not seen. These are counts, and say nothing of speed.
 
-The last table times the host alone: every kernel in it is replaced by one that returns at once.
+The last two tables time the host alone: every kernel in them is replaced by one that returns at once. The processes
+take turns, so that a busy machine slows them alike. The whole steps are those of a narrow Llama with 24 layers.
 """
 
 import argparse
+import collections
 import contextlib
+import functools
 import importlib.util
+import itertools
 import json
 import math
 import os
+import subprocess
 import sys
 import time
 import timeit
@@ -25,7 +30,7 @@ import timeit
 import torch
 import torch_npu
 import transformers
-from overhead import LAYERS, start
+from overhead import LAYERS, answer, start
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -44,8 +49,10 @@ MODELS = {
     "qwen2_5_vl": ("Qwen2_5_VisionTransformerPretrainedModel", VISION),
 }
 HYBRIDS = {"qwen3_next"}  # A hand port of these needs Triton kernels, so they have no such row.
+DIFFUSION_BLOCKS = ("wan", "flux")
 COLUMNS = ["training launches", "training waits", "training MiB moved", "training peak MiB"]
 COLUMNS += ["decoding launches", "decoding waits", "decoding MiB moved"]
+CALLS, STEPS = ("norm", "rotary, of q and k", "gated MLP"), ("decoding step", "training step")
 
 
 GATHERS = ("embedding", "index", "index_select", "gather")  # They read only as much as they write.
@@ -155,6 +162,7 @@ def experts_forward(self, x, indices, probs):
 def port_by_hand(home):
     forwards = {"RMSNorm": norm_forward, "MLP": mlp_forward, "Experts": experts_forward}
     functions = {"apply_rotary_pos_emb": rotary, "apply_rotary_pos_emb_vision": vision_rotary}
+    functions |= getattr(home, "HAND_PORTS", {})
     for name, value in list(vars(home).items()):
         for suffix, forward in forwards.items():
             if name.endswith(suffix) and isinstance(value, type):
@@ -164,7 +172,29 @@ def port_by_hand(home):
 
 
 def modelling_module(model):
-    return importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+    name = "diffusion_blocks" if model in DIFFUSION_BLOCKS else f"transformers.models.{model}.modeling_{model}"
+    return importlib.import_module(name)
+
+
+def diffusion_work(model, layers):
+    """As `model_work`. The figures for decoding are those of a denoising step, which has no gradients."""
+    torch.manual_seed(0)
+    home = modelling_module(model)
+    blocks = torch.nn.ModuleList(home.BLOCKS[model]() for _ in range(layers)).bfloat16().npu()
+    x, positions = torch.randn(1, TOKENS, home.WIDTH).bfloat16().npu(), blocks[0].positions()
+
+    def output():
+        return functools.reduce(lambda hidden, block: block(hidden, *positions), blocks, x)
+
+    def train():
+        out = output()
+        out.backward(out.detach())
+        blocks.zero_grad()
+
+    figures = work_of(train)
+    with torch.no_grad():
+        figures += work_of(output)[:3]
+        return torch.tensor(figures), output()[0, -4:].float().flatten().tolist()
 
 
 def model_work(model, layers):
@@ -216,65 +246,127 @@ def loss_work(with_liger=False, tokens=256, words=32000):
     return {"launches": launches, "bytes moved a logit": moved * per_logit, "peak bytes a logit": peak * per_logit}
 
 
-def host_microseconds(calls=50, rounds=400):
-    """One call of each definition of Llama's, without gradients. It comes last, since it empties the kernels."""
+def timed_statements():
+    """One call of each definition of Llama's without gradients, and two whole steps."""
     llama = modelling_module("llama")
-    config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_attention_heads=1)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "vocab_size": 64}
     x, q, table = (torch.randn(*shape, 32).bfloat16().npu() for shape in ((1, 4), (1, 2, 4), (1, 4)))
-    norm, mlp = llama.LlamaRMSNorm(32).bfloat16().npu(), llama.LlamaMLP(config).bfloat16().npu()
-    statements = {
+    norm = llama.LlamaRMSNorm(32).bfloat16().npu()
+    mlp = llama.LlamaMLP(transformers.LlamaConfig(**sizes)).bfloat16().npu()
+    sizes |= {"num_hidden_layers": 24, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    network = llama.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().npu()
+    ids = torch.randint(8, 60, (1, 16)).npu()
+    with torch.no_grad():
+        cache = network(ids, use_cache=True)[1]
+
+    def decode():
+        network(ids[:, :1], None, None, cache, use_cache=True)
+        cache.crop(-1)
+
+    def train():
+        network(ids, labels=ids, use_cache=False).loss.backward()
+        network.zero_grad()
+
+    return {
         "norm": lambda: norm(x),
         "rotary, of q and k": lambda: llama.apply_rotary_pos_emb(q, q, table, table),
         "gated MLP": lambda: mlp(x),
+        "decoding step": decode,
+        "training step": train,
     }
-    times = {}
-    with torch.no_grad():
-        for name, statement in statements.items():
-            statement()
-            with emptied_kernels(statement):
-                seconds = timeit.repeat(statement, timer=time.thread_time, number=calls, repeat=rounds)
-            times[name] = min(seconds) / calls * 1e6
-    return times
 
 
-@contextlib.contextmanager
-def emptied_kernels(statement):
-    """Each operator that the statement launches gives, at once, the result of its last real call."""
-    results = {}
+def serve_timings():
+    """Times each statement whose name arrives, and answers in seconds a call."""
+    statements, recordings = timed_statements(), {}
+    for line in sys.stdin:
+        name = line.strip()
+        statement, calls = statements[name], 1 if name in STEPS else 50
+        with torch.set_grad_enabled(name == "training step"):
+            if name not in recordings:
+                recordings[name] = recording_of(statement)
+            with emptied_kernels(recordings[name], is_one_call=name in CALLS):
+                seconds = timeit.repeat(statement, timer=time.thread_time, number=calls, repeat=5 if calls == 1 else 20)
+        print("=", min(seconds) / calls, flush=True)
+
+
+def recording_of(statement):
+    """The results of the operators that the statement launches, in order, by the operator's name."""
+    results = collections.defaultdict(list)
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             before, result = card_calls().total(), func(*args, **(kwargs or {}))
             if card_calls().total() > before:
-                results[func.name()] = result
+                results[func.name()].append(result)
             return result
 
+    statement(), statement()
     with Recorder():
         statement()
+    return results
+
+
+@contextlib.contextmanager
+def emptied_kernels(recording, is_one_call):
+    """Each operator gives its recorded results in turn, at once."""
+
+    def kernel(results):
+        if is_one_call:
+            return lambda *_, result=results[-1], **__: result
+        # In a whole step, autograd and in-place writes need a tensor of its own from each call.
+        in_turn = itertools.cycle(results)
+        return lambda *_, **__: detached(next(in_turn))
+
     libraries = {space: torch._C._dispatch_library("IMPL", space, "", __file__, 0) for space in ("aten", "npu")}
-    for name, result in results.items():
-        libraries[name.partition("::")[0]].impl(name, "PrivateUse1", lambda *_, result=result, **__: result, False)
+    for name, results in recording.items():
+        libraries[name.partition("::")[0]].impl(name, "PrivateUse1", kernel(results), False)
     card_calls().clear()
-    yield
+    # Backward then runs on this thread, whose time is the one measured.
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
     assert not card_calls(), f"{card_calls()} reached the emulator, so its time was counted"
     for library in libraries.values():
         library.reset()
 
 
-def measure(way, models):
+def detached(result):
+    if isinstance(result, torch.Tensor):
+        return result.data
+    return type(result)(map(detached, result)) if isinstance(result, tuple | list) else result
+
+
+def host_times(rounds):
+    """The least time of each statement in each way, in seconds."""
+    servers = {way: start(__file__, "--way", way, "--serve", stdin=subprocess.PIPE) for way in WAYS}
+    best = {way: dict.fromkeys([*CALLS, *STEPS], math.inf) for way in WAYS}
+    for _, name, way in itertools.product(range(rounds), [*CALLS, *STEPS], WAYS):
+        print(name, file=servers[way].stdin, flush=True)
+        best[way][name] = min(best[way][name], answer(servers[way]))
+    for server in servers.values():
+        server.communicate()
+    return best
+
+
+def switch_to(way, models):
     exec(LAYERS[WAYS[way]], {"os": os})
     if way == "hand port":
-        models = [model for model in models if model not in HYBRIDS]
-        for model in {*models, "llama"}:
-            port_by_hand(modelling_module(model))
+        for home in {modelling_module(model) for model in (*models, "llama")}:
+            port_by_hand(home)
+
+
+def measure(way, models):
+    switch_to(way, models)
+    models = [model for model in models if way != "hand port" or model not in HYBRIDS]
     results = {"layers": {}, "outputs": {}}
     for model in models:
-        (one, _), (two, results["outputs"][model]) = (model_work(model, layers) for layers in (1, 2))
+        work = diffusion_work if model in DIFFUSION_BLOCKS else model_work
+        (one, _), (two, results["outputs"][model]) = (work(model, layers) for layers in (1, 2))
         results["layers"][model] = dict(zip(COLUMNS, (two - one).tolist(), strict=False))
     results["loss"] = {way: loss_work()}
     if way == "npu_compat" and importlib.util.find_spec("liger_kernel"):
         results["loss"]["npu_compat, asked for Liger"] = loss_work(with_liger=True)
-    return results | {"host microseconds": host_microseconds()}
+    return results
 
 
 def in_own_process(way, models):
@@ -293,31 +385,55 @@ def print_table(title, rows):
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", type=lambda text: text.split(","), default=list(MODELS))
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--way", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
-        parser.error(f"--models takes {', '.join(MODELS)}, not {', '.join(unknown)}")
-    if options.way:
-        print(json.dumps(measure(options.way, options.models)))
-        return
-    results = {way: in_own_process(way, options.models) for way in WAYS}
+def counts(models):
+    results = {way: in_own_process(way, models) for way in WAYS}
     outputs = {way: results[way].pop("outputs") for way in WAYS}
-    measured = [(way, model) for model in options.models for way in WAYS if model in outputs[way]]
-    for way, model in measured:
+    for way, model in ((way, model) for way in WAYS for model in outputs[way]):
         actual, expected = (torch.tensor(outputs[each][model]) for each in (way, "transfer_to_npu"))
         results[way]["layers"][model]["output differs by"] = float((actual - expected).norm() / expected.norm())
+    return results
+
+
+def main():
+    known = [*MODELS, *DIFFUSION_BLOCKS]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", type=lambda text: text.split(","), default=known)
+    parser.add_argument("--only", choices=["counts", "times"], help="measure only these")
+    parser.add_argument("--rounds", type=int, default=10, help="of timing")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--way", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(known):
+        parser.error(f"--models takes {', '.join(known)}, not {', '.join(unknown)}")
+    if options.serve:
+        switch_to(options.way, [])
+        serve_timings()
+    elif options.way:
+        print(json.dumps(measure(options.way, options.models)))
+    else:
+        report(options)
+
+
+def report(options):
+    results = {way: {} for way in WAYS} if options.only == "times" else counts(options.models)
+    for way, seconds in {} if options.only == "counts" else host_times(options.rounds).items():
+        results[way]["host microseconds"] = {name: seconds[name] * 1e6 for name in CALLS}
+        results[way]["host milliseconds"] = {name: seconds[name] * 1e3 for name in STEPS}
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     if options.json:
         print(json.dumps({"version": 1, **versions, "ways": results}, indent=2))
         return
     print("Emulated card, torch {torch}, transformers {transformers}".format(**versions))
-    print_table("One layer", {f"{model}, {way}": results[way]["layers"][model] for way, model in measured})
-    print_table("Projection and loss", {name: row for way in WAYS for name, row in results[way]["loss"].items()})
-    print_table("Host microseconds a call", {way: results[way]["host microseconds"] for way in WAYS})
+    if options.only != "times":
+        measured = [(model, way) for model in options.models for way in WAYS if model in results[way]["layers"]]
+        print_table("One layer", {f"{model}, {way}": results[way]["layers"][model] for model, way in measured})
+        print_table("Projection and loss", {name: row for way in WAYS for name, row in results[way]["loss"].items()})
+    if options.only != "counts":
+        print_table("Host microseconds a call", {way: results[way]["host microseconds"] for way in WAYS})
+        ours, by_hand = (sum(results[way]["host microseconds"].values()) for way in ("npu_compat", "hand port"))
+        print(f"\nUnder npu_compat the three calls take {ours / by_hand:.2f} times as long as in the hand port.")
+        print_table("Host milliseconds, 24 layers", {way: results[way]["host milliseconds"] for way in WAYS})
 
 
 if __name__ == "__main__":
