@@ -24,6 +24,7 @@ def turned(x, angles, interleaved):
     tables_learn=st.booleans(),
 )
 @example([(1200, True), (2, False), (1, True)], 16, False, False, False)  # Decoding a large batch.
+@example([(3, True), (2, False), (2, True)], 16, False, False, False)  # No fewer rows than positions.
 @example([(40, False), (3, True), (32, False)], 16, True, False, False)
 @example([(40, False), (3, True), (32, False)], 16, False, False, True)
 def test_any_table_that_broadcasts(sizes, width, interleaved, transposed, tables_learn):
@@ -49,3 +50,13 @@ def test_any_table_that_broadcasts(sizes, width, interleaved, transposed, tables
 def test_what_the_operator_refuses_is_declined(shape, table):
     x, table = torch.ones(shape, device="cuda"), torch.ones(table, device="cuda")
     assert fused_rotary(x, table, table, interleaved=False, dtype=x.dtype) is None
+
+
+def test_the_emulator_refuses_backward_with_the_heads_first_unless_the_batch_is_shorter_than_the_sequence():
+    def backward(length):
+        x, table = torch.ones(2, 2, length, 16, device="cuda"), torch.ones(2, 1, length, 16, device="cuda")
+        return torch.ops.npu.npu_rotary_mul_backward(x, x, table, table)
+
+    backward(3)
+    with pytest.raises(RuntimeError, match="needs B < S"):
+        backward(2)
