@@ -125,14 +125,9 @@ def test_a_reshape_that_only_happened_to_keep_the_rows_is_not_trusted():
         close(module(x.cuda(), table.cuda(), table.cuda()), module(x, table, table))
 
 
-@pytest.fixture
-def diffusers_models():
-    return pytest.importorskip("diffusers.models")
-
-
 @pytest.mark.frameworks
 @pytest.mark.parametrize("name", ["wan", "flux"])
-def test_the_attention_of_diffusers(name, diffusers_models):
+def test_the_attention_of_diffusers(name):
     from diffusers.models.transformers import transformer_flux, transformer_wan
 
     x, angles = torch.randn(BATCH, LENGTH, 2 * WIDTH), torch.randn(LENGTH, WIDTH // 2).repeat_interleave(2, -1)
@@ -148,7 +143,7 @@ def test_the_attention_of_diffusers(name, diffusers_models):
 
 
 @pytest.mark.frameworks
-def test_the_norm_and_geglu_of_diffusers_are_cudas(diffusers_models):
+def test_the_norm_and_geglu_of_diffusers_are_cudas():
     from diffusers.models import activations, normalization
 
     norm, x = normalization.RMSNorm(WIDTH, 1e-6), torch.randn(2, 3, WIDTH)

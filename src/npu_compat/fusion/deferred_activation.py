@@ -16,7 +16,7 @@ from npu_compat.fusion.kinds import GATED_MLP
 from npu_compat.kernels import DTYPES, is_plain
 from npu_compat.kernels import activation as kernels
 from npu_compat.kernels.checked import DECLINED, Fusion, record_unfused
-from npu_compat.torch_internals import mode_stacks, torch_private
+from npu_compat.torch_internals import mode_stacks
 from npu_compat.torch_internals.module_hooks import is_hooked
 
 
@@ -115,5 +115,7 @@ def before(deferred: Any, callee: Any) -> Any:
 
 
 def _shares_memory(tensor: Tensor) -> bool:
-    # An inference tensor does not know its base, but the base still counts as a user of the storage.
-    return torch_private.view_base(tensor) is not tensor or torch_private.has_other_aliases(tensor)
+    """A view counts, since its base is another user of the storage."""
+    # Compat: torch < 2.8. A CPU build lacks the function, and torch_npu has it instead.
+    count_users = vars(torch._C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
+    return bool(count_users(tensor.untyped_storage()._cdata) > 2)  # The tensor, and the storage's Python object.
