@@ -388,7 +388,8 @@ def print_table(title, rows):
 def counts(models):
     results = {way: in_own_process(way, models) for way in WAYS}
     outputs = {way: results[way].pop("outputs") for way in WAYS}
-    for way, model in ((way, model) for way in WAYS for model in outputs[way]):
+    measured = [(way, model) for way in WAYS for model in outputs[way]]
+    for way, model in measured:
         actual, expected = (torch.tensor(outputs[each][model]) for each in (way, "transfer_to_npu"))
         results[way]["layers"][model]["output differs by"] = float((actual - expected).norm() / expected.norm())
     return results

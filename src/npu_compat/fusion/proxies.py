@@ -57,7 +57,8 @@ class ValueProxy:
         if name == "size":
             return lambda dim=None: self.shape if dim is None else _size(self, dim)
         if name == "device":
-            return tracer.record("device", getattr, (_uncast(self), name), {})
+            # The guards keep all tensors on one card. Asking an input keeps alive no value that a fusion replaces.
+            return tracer.record("device", getattr, (tracer.first_on_card() if node.is_on_card else self, name), {})
         if name in ("T", "real", "imag"):
             return tracer.record(name, getattr, (self, name), {})
         if name == "tolist" and node.dtype in (torch.int64, torch.int32):
@@ -97,7 +98,7 @@ def fixed(proxy: ValueProxy) -> Any:
 
 
 def _uncast(proxy: ValueProxy) -> ValueProxy:
-    """Asking the source for a size or a device does not keep alive a cast that a fusion replaces."""
+    """Asking the source for a size does not keep alive a cast that a fusion replaces."""
     return ValueProxy(proxy.__tracer__, proxy.__node__.uncast, proxy.__example__)
 
 

@@ -123,6 +123,9 @@ class Tracer(Recorder):
         node = Node(variable, "input", shape=tuple(real.shape), dtype=real.dtype, is_on_card=card >= 0)
         return self._input(node, real)
 
+    def first_on_card(self) -> ValueProxy:
+        return next(ValueProxy(self, node, real) for node, real in self.inputs.items() if node.is_on_card)
+
     def _input(self, node: Node, real: Any) -> ValueProxy:
         self.inputs[node] = real
         return ValueProxy(self, node, real.detach() if isinstance(real, Tensor) else real)
