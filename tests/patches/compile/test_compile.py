@@ -92,7 +92,7 @@ def test_cuda_graph_modes_train_by_replay(settings):
 
 @pytest.mark.filterwarnings("error:npu_compat")
 @pytest.mark.usefixtures("fresh_compiler")
-def test_each_size_gets_its_graph_and_only_the_input_is_copied():
+def test_each_size_gets_its_graph_and_only_the_input_and_result_are_copied():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).cuda()
     compiled = torch.compile(model, mode="reduce-overhead", dynamic=True)
     with torch.no_grad():
@@ -103,7 +103,7 @@ def test_each_size_gets_its_graph_and_only_the_input_is_copied():
             out = compiled(x)
             launches = counters().calls.total() - counters().calls["fill_"]  # Older torch_npus fill in the seed.
             close(out, model(x), 0)
-    assert launches == 1
+    assert launches == 2
 
 
 @torch.library.custom_op("compile_test::scaled", mutates_args=())
@@ -155,3 +155,39 @@ def test_a_rename_in_torch_marks_the_graph_backend_as_failed_and_the_code_runs_e
         print(npu_compat.status()["patches"]["graph-backend"]["state"])
     """)
     assert done.stdout.split() == ["failed"] and "get_stack_traces" in done.stderr
+
+
+@pytest.mark.filterwarnings("error:npu_compat")
+@pytest.mark.usefixtures("fresh_compiler")
+def test_accumulated_gradients_and_kept_losses_outlive_the_next_replay():
+    def train(model, step, device):
+        losses = []
+        for number in range(6):
+            if number == 3:
+                model.zero_grad()
+            loss = step(model, torch.full((3, 4), number / 4, device=device))
+            loss.backward()
+            losses.append(loss.detach())
+        return *losses, *(each.grad for each in model.parameters())
+
+    def step(model, x):
+        return model(x).square().sum()
+
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    actual = train(copy.deepcopy(model).cuda(), torch.compile(step, mode="reduce-overhead"), "cuda")
+    for ours, theirs in zip(actual, train(model, step, "cpu"), strict=True):
+        close(ours, theirs)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_results_of_a_replay_share_memory_as_they_do_eagerly():
+    def step(x):
+        doubled = x * 2
+        return doubled, doubled[1:].t(), cache[1]
+
+    cache, compiled = torch.zeros(2, 2, device="cuda"), torch.compile(step, mode="reduce-overhead")
+    torch._dynamo.mark_static_address(cache)
+    for _ in range(3):
+        whole, part, row = compiled(torch.ones(2, 2, device="cuda"))
+        whole.add_(1), row.add_(1)
+    assert (part.tolist(), cache.tolist()) == ([[3], [3]], [[0, 0], [3, 3]])

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch_npu
+from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.cudagraphs import get_device_node_mapping, get_stack_traces
 from torch._dynamo.backends.debugging import boxed_nop
@@ -60,12 +61,14 @@ def npugraphs(model: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 
     def compile_forward(graph: GraphModule, examples: Sequence[Any], is_inference: bool = False) -> _Graphed:
         # Parameters, buffers and tensors marked with mark_static_address are used in place. The rest is copied in.
-        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
-        forwards.append(_Graphed(graph, examples, static, None, is_inference))
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        # In training, the tensors that are saved for backward follow the results.
+        visible = slice(None if is_inference else metadata.num_forward_returns)
+        forwards.append(_Graphed(graph, examples, metadata.static_input_indices, visible, None, is_inference))
         return forwards[-1]
 
     def compile_backward(graph: GraphModule, examples: Sequence[Any]) -> _Graphed:
-        return _Graphed(graph, examples, range(count_tangents(graph)), forwards[-1], is_inference=False)
+        return _Graphed(graph, examples, range(count_tangents(graph)), slice(None), forwards[-1], is_inference=False)
 
     compile_ = aot_autograd(
         fw_compiler=compile_forward,
@@ -97,13 +100,15 @@ class _Graphed:
         graph: GraphModule,
         examples: Sequence[Any],
         static: Sequence[int],
+        visible: slice,
         forward: _Graphed | None,
         is_inference: bool,
     ) -> None:
         self._boxed_call = True  # AOTAutograd then passes the inputs as one list.
-        self._eager, self._forward = boxed_nop(graph, list(examples)), forward
+        self._eager, self._forward, self._visible = boxed_nop(graph, list(examples)), forward, visible
         self._sizes = [place for place, example in enumerate(examples) if isinstance(example, int | torch.SymInt)]
-        self._tried: set[tuple[int, ...]] = set()
+        # For each set of sizes that has been tried, the places of the results that a replay must copy.
+        self._tried: dict[tuple[int, ...], list[int]] = {}
         devices = [device for device in get_device_node_mapping(graph) if device.type != "meta"]
         mutated = sorted(_written_inputs(graph))
         self._card: int = forward._card if forward else next((each.index for each in devices if each.type == "npu"), 0)
@@ -136,9 +141,13 @@ class _Graphed:
         if sizes in self._tried:
             # The trees would warm up inside their memory pool, where our caches must not put their tensors.
             with config.patch({"triton.skip_cudagraph_warmup": True}), _without_inductor():
-                return self._replay(inputs)
-        self._tried.add(sizes)
+                results = list(self._replay(inputs))
+            return _copied(results, self._tried[sizes])
         results = self._run_eagerly(list(inputs))
+        # AOTAutograd makes anew each result of a forward graph that is a view of an input, such as a slice of a cache.
+        uncopied = {None} if self._forward else {None, *map(_memory, inputs)}
+        visible = enumerate(results[self._visible])
+        self._tried[sizes] = [place for place, result in visible if _memory(result) not in uncopied]
         self._try_to_capture(inputs)
         return results
 
@@ -161,12 +170,32 @@ class _Graphed:
         except trial.RefusedError as refusal:
             self._give_up(f"its capture failed with {refusal}")
             return
-        if any(isinstance(each, torch.Tensor) and each.is_cpu for each in results):
+        if any(isinstance(each, Tensor) and each.is_cpu for each in results):
             self._give_up("an operator gives a result on the CPU, which a replay would not compute")
 
     def _give_up(self, reason: str) -> None:
         self._is_eager = True
         _announce(reason)
+
+
+def _memory(value: object) -> int | None:
+    return value.untyped_storage().data_ptr() if isinstance(value, Tensor) and value.numel() else None
+
+
+def _copied(results: list[Any], places: list[int]) -> list[Any]:
+    """Copies what the program gets out of the graph's memory, which the next replay overwrites.
+
+    torch_npu refuses a stale result itself, but not an alias of it, such as a `.grad` or a detached loss.
+    """
+    copies: dict[tuple[int | None, torch.dtype], Tensor] = {}
+    for place in places:
+        result = results[place]
+        key = _memory(result), result.dtype  # Results that share memory go on sharing it.
+        if key not in copies:
+            length = result.untyped_storage().nbytes() // result.element_size()
+            copies[key] = result.as_strided([length], [1], 0).clone()
+        results[place] = copies[key].as_strided(result.shape, result.stride(), result.storage_offset()).detach()
+    return results
 
 
 def _written_inputs(graph: GraphModule) -> set[int]:
