@@ -8,13 +8,12 @@ import pytest
 
 from support import JOBS, card_environment, torchrun
 
-# Megatron imports Triton, which changes what torch and transformers do. So both are kept off the other tests' path.
+# Megatron imports Triton, which changes what torch and transformers do. So scripts/setup.sh keeps both apart.
 MEGATRON = Path(sys.prefix, "megatron")
 
 
 @pytest.mark.frameworks
 @pytest.mark.ranks
-@pytest.mark.skipif(not MEGATRON.exists(), reason="megatron-core is not installed")
 def test_each_kind_of_parallelism_trains_as_a_plain_loop_and_a_run_resumes(tmp_path):
     environment = card_environment(CUDA_DEVICE_MAX_CONNECTIONS=1)
     environment["PYTHONPATH"] += f"{os.pathsep}{MEGATRON}"

@@ -15,10 +15,10 @@ with contextlib.suppress(ImportError):  # A stand-in that is imported already is
     import transformer_engine  # noqa: F401
 
 
-def trained(model, loss_of):
+def trained(model, loss_of, autocast=torch.bfloat16):
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     for _ in range(2):
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", autocast, enabled=bool(autocast)):
             loss = loss_of(model)
         loss.backward()
         optimizer.step()
@@ -32,6 +32,12 @@ def failure_of(function, *args, **kwargs):
     except (ImportError, ValueError) as error:
         return type(error).__name__
     raise AssertionError(f"{function} did not fail")
+
+
+def join_one_rank():
+    os.environ["LOCAL_RANK"] = "0"
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
 
 
 def t5():
@@ -73,9 +79,7 @@ def of_lightning():
 def of_deepspeed():
     import deepspeed
 
-    os.environ["LOCAL_RANK"] = "0"
-
-    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    join_one_rank()
     model = torch.nn.Linear(8, 8)
     config = {"train_batch_size": 2, "fp16": {"enabled": True, "loss_scale": 8}}
     engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
@@ -93,6 +97,26 @@ def of_timm():
     timm.layers.set_fast_norm()
     model = torch.nn.Sequential(timm.layers.LayerNorm(16), timm.layers.RmsNorm(16)).cuda()
     return [timm.utils.cuda.has_apex, trained(model, lambda norms: norms(torch.randn(4, 16).cuda()).exp().mean())]
+
+
+def of_megatron():
+    """Its local layers. Their classes differ once apex can be imported, as on CUDA, so only the losses count."""
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer import TransformerConfig
+
+    join_one_rank()
+    parallel_state.initialize_model_parallel()
+    tokens, hidden, losses = torch.arange(8).cuda()[None], torch.ones(1, 1, 8, 8).triu(1).bool().cuda(), []
+    for normalization in "LayerNorm", "RMSNorm":
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        sizes = {"num_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+        config = TransformerConfig(**sizes, normalization=normalization, bf16=True, params_dtype=torch.bfloat16)
+        spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False)
+        for each in spec, gpt_layer_specs.get_gpt_layer_local_spec():
+            model = GPTModel(config, each, 32, 8).cuda().bfloat16()
+            losses += trained(model, lambda gpt: gpt(tokens, tokens, hidden, labels=tokens).mean(), None)[0]
+    return losses
 
 
 results = {"apex": "apex" in sys.modules, "transformer_engine": "transformer_engine" in sys.modules}

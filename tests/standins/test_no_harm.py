@@ -1,6 +1,5 @@
 """Libraries that look for apex or transformer_engine choose and compute what they did without the stand-ins."""
 
-import importlib.util
 import json
 import os
 import sys
@@ -9,8 +8,6 @@ from pathlib import Path
 import pytest
 
 from support import JOBS, card_environment, run
-
-POPULAR = Path(sys.prefix, "popular")
 
 
 def test_libraries_that_would_take_them_for_more_than_they_are():
@@ -30,16 +27,20 @@ def test_libraries_that_would_take_them_for_more_than_they_are():
             exec(f"from {module} import InstanceNorm", {})
 
 
-@pytest.mark.frameworks
-def test_results_are_the_same_with_and_without_them():
-    """Each stack tests those of the libraries that it has."""
-    present = [name for name in ("peft", "lightning", "deepspeed") if importlib.util.find_spec(name)]
-    libraries = ["transformers", "accelerate", *present, *(["timm"] if (POPULAR / "timm").exists() else [])]
+CASES = [
+    pytest.param("transformers accelerate peft lightning deepspeed megatron", "megatron", marks=pytest.mark.frameworks)
+]
+if Path(sys.prefix, "popular").exists():  # scripts/setup.sh fills this folder on torch 2.10, with transformers 4.
+    CASES.append(pytest.param("transformers timm", "popular"))
+
+
+@pytest.mark.parametrize(("libraries", "folder"), CASES)
+def test_results_are_the_same_with_and_without_them(libraries, folder):
     outputs = []
     for disabled in None, "apex,transformer-engine":
         environment = card_environment(NPU_COMPAT_DISABLE=disabled)
-        environment["PYTHONPATH"] += f"{os.pathsep}{POPULAR}"
-        done = run(sys.executable, JOBS / "beside_apex.py", *libraries, env=environment)
+        environment["PYTHONPATH"] += f"{os.pathsep}{Path(sys.prefix, folder)}"
+        done = run(sys.executable, JOBS / "beside_apex.py", *libraries.split(), env=environment)
         outputs.append(json.loads(done.stdout.splitlines()[-1]))
     with_them, without = outputs
     assert not without["apex"] and not without["transformer_engine"]

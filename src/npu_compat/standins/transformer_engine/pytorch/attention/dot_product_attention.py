@@ -13,6 +13,7 @@ from torch import Tensor
 from npu_compat.attention import checks, engine
 from npu_compat.attention.pattern import FULL, Band, Pattern
 from npu_compat.attention.scoring import Scoring
+from npu_compat.attention.tracing import never_traced
 from npu_compat.core import routes
 from npu_compat.standins.absent import absent_names, refusal, refuse_unless_default
 from npu_compat.torch_internals import capture
@@ -85,6 +86,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
 
+    @never_traced
     def forward(
         self,
         query_layer: Tensor,

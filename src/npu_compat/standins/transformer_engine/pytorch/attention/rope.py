@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from npu_compat.attention import host_copies
 from npu_compat.attention.pattern import CACHED_PATTERNS
 from npu_compat.attention.rows import to_card
+from npu_compat.attention.tracing import never_traced
 from npu_compat.kernels import announce_unfused
 from npu_compat.kernels.precision import cast, upcast, without_autocast
 from npu_compat.kernels.rotary import fused_rotary, join_pairs, rotate_half
@@ -51,6 +52,7 @@ class RotaryPositionEmbedding(nn.Module):
         return join_pairs(angles, angles, self.interleaved)
 
 
+@never_traced
 def apply_rotary_pos_emb(
     t: Tensor,
     freqs: Tensor,

@@ -1,0 +1,5 @@
+"""Where Transformer Engine defines its RMS norm."""
+
+from .layernorm import RMSNorm
+
+__all__ = ["RMSNorm"]
