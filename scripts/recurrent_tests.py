@@ -86,7 +86,7 @@ class SmallSample(Sample):
         return [pairs for pairs in super()._choices(names, values) if self._is_short(dict(pairs))]
 
     def _is_short(self, case):
-        return max(case.get("T", 0), *(case.get("cu_seqlens") or [0])) <= self._longest
+        return max(case.get("T") or 0, *(case.get("cu_seqlens") or [0])) <= self._longest
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self):
@@ -108,6 +108,7 @@ def main():
     if not npu_compat.status()["active"]:
         parser.error(f"npu_compat is off: {npu_compat.status()['reason']}")
     sys.dont_write_bytecode = True
+    importlib.import_module("torch._dynamo")  # It must not take mamba's folder tests/ops/triton for Triton.
     files = [options.checkout / "tests" / f"{name}.py" for name in FILES[package].split()]
     for file in files:
         lend(options.checkout, package, file)

@@ -49,26 +49,27 @@ NEEDED |= {"n_shared_experts"}
 TOKEN_IDS = {"pad": 0, "bos": 1, "eos": 2, "dec": 1, "ima": 120, "vid": 121}
 WITH_MROPE = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v"}
 # The defaults of these hybrids lack attention layers, need CUDA, or have sizes that depend on each other.
+_INKLING = {"swa_num_attention_heads": 4, "swa_head_dim": 16, "unpadded_vocab_size": 128, "rel_extent": 16}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
 BY_MODEL_TYPE = {
-    "bailing_hybrid": {"n_group": 2, "num_experts": 4, "head_dim": 16},
+    "bailing_hybrid": {"num_expert_group": 2, "layer_types": ["linear_attention", "full_attention"]},
     "bamba": {"attn_layer_indices": [1]},
+    "glm5_next_text": {"num_key_value_heads": 4, "qk_rope_head_dim": 0, "index_kpool": 2, "index_head_dim": 16},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
-    "inkling2_text": {"swa_num_attention_heads": 4, "swa_head_dim": 16, "unpadded_vocab_size": 128, "rel_extent": 16},
+    "inkling_text": _INKLING,
+    "inkling2_text": _INKLING,
+    "inkling2_loop_text": _INKLING,
     "jamba": {"use_mamba_kernels": False},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 8},
-    "zamba2": {"mamba_headdim": 16, "attention_hidden_size": 128, "attention_head_dim": 32},
-    "zamba": {
-        "use_mamba_kernels": False,
-        "num_hidden_layers": 8,
-        "attention_hidden_size": 128,
-        "attention_head_dim": 32,
-    },
+    "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
+    "zamba": {"use_mamba_kernels": False, "num_hidden_layers": 8, "layers_block_type": None}
+    | {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "hybrid_layer_ids": [1], "mamba_headdim": 16}
+    | {"attention_hidden_size": 128, "attention_head_dim": 32},
 }
-BY_MODEL_TYPE["inkling2_loop_text"] = BY_MODEL_TYPE["inkling2_text"]
-BY_MODEL_TYPE["zamba"]["layers_block_type"] = None
 
 
 def entries():

@@ -1,6 +1,7 @@
 """Hybrid models on the card against transformers' own code on the CPU, which runs each sample alone."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -10,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 
 from fusion_support import card_calls
 from npu_compat.core import routes
+from npu_compat.integrations.transformers.recurrent.functions import dynamic_causal_conv1d_fn
 from npu_compat.kernels.recurrent import convolution
 from support import close
 from tiny_hybrids import OPTIONS, class_and_config, hybrid_twins
@@ -107,6 +109,16 @@ def test_a_frameworks_own_rule_is_left_in_place_and_gets_no_promise_of_ours(monk
     with pytest.raises(ValueError, match="packed samples cannot be kept apart"):
         together(fused)
     assert calls
+
+
+def test_a_convolution_with_a_filter_for_each_token():
+    x, static, dynamic = torch.randn(1, 6, 9), torch.randn(4, 6), torch.randn(1, 9, 2, 4)
+    samples = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1, 2]])
+    expected = torch.zeros(9, 6)
+    for token, lag in itertools.product(range(9), range(4)):
+        if lag <= token and samples[0, token - lag] == samples[0, token]:
+            expected[token] += x[0, :, token - lag] * (static[lag] + dynamic[0, token, :, lag].repeat_interleave(3))
+    close(dynamic_causal_conv1d_fn(x.cuda(), static.cuda(), dynamic.cuda(), seq_idx=samples.cuda())[0], expected)
 
 
 def work_of(family, layers, length, is_packed=False):

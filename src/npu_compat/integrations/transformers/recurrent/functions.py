@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from npu_compat.integrations.transformers.recurrent import samples
 from npu_compat.kernels.recurrent import convolution, delta_rule, state_space
@@ -47,6 +49,25 @@ def causal_conv1d_fn(
     found = samples.find(x.mT, keywords, room=weight.shape[-1] * dilation)
     out, _ = convolution.convolve(x.mT, weight, bias, activation=_named(activation), dilation=dilation, samples=found)
     return out.mT
+
+
+def dynamic_causal_conv1d_fn(x: Tensor, static: Tensor, dynamic: Tensor, **keywords: Any) -> Tensor:
+    """Inkling 2's convolution, whose filter is the sum of one for each channel and one for each token and head.
+
+    x is [batch, channels, tokens], after any cached ones. `static` is [lag, channels], and `dynamic` is
+    [batch, tokens, heads, lag]. The result is [batch, tokens, channels].
+    """
+    _, length, heads, width = dynamic.shape
+    found = samples.find(dynamic, keywords)
+    row = functional.pad(x.mT, (0, 0, width - 1, 0))[:, -(length + width - 1) :].unflatten(2, (heads, -1))
+    out = torch.zeros_like(row[:, :length], dtype=torch.float32)
+    for lag in range(width):
+        factors = static[lag].float().view(heads, -1) + dynamic[..., lag, None].float()
+        if found is not None:
+            earlier = torch.cat([found[:, :1].expand(-1, lag), found], 1)[:, :length]
+            factors = factors * (found == earlier)[..., None, None]
+        out = torch.addcmul(out, row[:, width - 1 - lag :][:, :length], factors)
+    return out.flatten(2)
 
 
 def causal_conv1d_update(
@@ -132,6 +153,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "chunk_kda": gated_delta_rule,
     "fused_recurrent_kda": gated_delta_rule,
     "causal_conv1d_fn": causal_conv1d_fn,
+    "dynamic_causal_conv1d_fn": dynamic_causal_conv1d_fn,
     "causal_conv1d_update": causal_conv1d_update,
     "mamba_chunk_scan_combined": mamba_chunk_scan_combined,
     "selective_scan_fn": selective_scan_fn,

@@ -20,8 +20,12 @@ from npu_compat.integrations.transformers.recurrent import functions, mixers, sa
 from npu_compat.torch_internals.cards import on_card
 
 _DECORATOR = "use_kernel_func_from_hub_with_fallback"
-# A kernel's name, its package, and the name of the modeling file's own version of it.
-_DECORATED = re.compile(rf'^@{_DECORATOR}\(\s*"(\w+)",\s*"(fla|causal_conv1d|mamba_ssm)"[^)]*\)\s*def (\w+)', re.M)
+# These give a kernel's name, and the name of the modeling file's own version of it. The second finds convolutions that
+# belong to no package. They too reach along the row, so a file is served only if we have every kernel that is found.
+_DECORATED = (
+    re.compile(rf'^@{_DECORATOR}\(\s*"(\w+)",\s*"(?:fla|causal_conv1d|mamba_ssm)"[^)]*\)\s*def (\w+)', re.M),
+    re.compile(r'^@use_kernel_forward_from_hub\("(\w+conv1d_fn)"\)\s*def (\w+)', re.M),
+)
 
 
 def serve(edits: Edits) -> None:
@@ -42,17 +46,18 @@ def _serve_functions(edits: Edits, modeling: ModuleType) -> bool:
     if _DECORATOR not in namespace:
         return False
     try:
-        found = _DECORATED.findall(inspect.getsource(modeling))
+        source = inspect.getsource(modeling)
     except (OSError, TypeError):  # A notebook has no file to read.
         return False
-    if not found or any(kernel not in functions.BY_NAME for kernel, _, _ in found):
+    found = [match for pattern in _DECORATED for match in pattern.findall(source)]
+    if not found or any(kernel not in functions.BY_NAME for kernel, _ in found):
         return False
-    served = {name: namespace[name] for _, _, name in found if name in namespace}
+    served = {name: namespace[name] for _, name in found if name in namespace}
 
     def is_intact() -> bool:
         return all(namespace[name] is function for name, function in served.items())
 
-    for kernel, package, name in found:
+    for kernel, name in found:
         if name not in served:
             continue
         # With the `kernels` package the name is a module, which pickles by that name and tries Hub kernels first.
@@ -60,7 +65,8 @@ def _serve_functions(edits: Edits, modeling: ModuleType) -> bool:
         theirs = served[name] if cell is None else cell.cell_contents
         if hasattr(theirs, "_npu_compat_route"):
             continue
-        route = _routed(theirs, functions.BY_NAME[kernel], package == "fla" and _has_real_fla(), is_intact)
+        ours = functions.BY_NAME[kernel]
+        route = _routed(theirs, ours, ours is functions.gated_delta_rule and _has_real_fla(), is_intact)
         if cell is None:
             edits.set(modeling, name, route)
             served[name] = route
