@@ -130,3 +130,14 @@ def by_argument(x, dtype: torch.dtype = torch.float64):
 def test_the_first_rare_dtype_of_a_process_may_be_a_scripted_one(function):
     x = torch.tensor([[0.5, 0.25], [1.0, 2.0]])
     torch.testing.assert_close(torch.jit.script(function)(x.cuda()).cpu(), function(x), rtol=1e-3, atol=0)
+
+
+def test_a_model_traced_on_the_cpu_keeps_float64_on_a_card():
+    class Nudge(nn.Module):
+        def forward(self, x):
+            return by_method(x)
+
+    x = torch.ones(2)
+    torch.testing.assert_close(
+        torch.jit.trace(nn.Sequential(Nudge()), x)(x.cuda()).cpu(), by_method(x), rtol=1e-3, atol=0
+    )

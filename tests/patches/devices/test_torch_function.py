@@ -50,6 +50,13 @@ def test_the_default_device_reaches_every_factory_that_torch_lists():
     assert set(pairs) == {(True, True), (False, False)}
 
 
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_torchs_own_tables_know_the_wrappers():
+    masked = torch.masked.masked_tensor(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([True, False, True]))
+    assert torch.mean(masked).get_data() == 2.5 and torch.add(masked, 1).sum().get_data() == 7
+    assert torch.stack in torch.ao.quantization.utils.func_list
+
+
 def test_tables_work_whenever_they_were_built():
     python("""
         import sys, torch, types

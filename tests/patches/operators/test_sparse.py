@@ -65,4 +65,4 @@ def test_edge_weights_get_their_gradient():
 def test_other_operators_give_the_values_of_the_cpu(function, layout):
     made = function(matrix().to_sparse(layout=layout).cuda())
     assert made.is_cuda and made.layout == layout
-    close(made.cpu().to_dense(), function(matrix().to_sparse(layout=layout)).to_dense())
+    close(made.to_dense(), function(matrix().to_sparse(layout=layout)).to_dense())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
@@ -27,6 +28,19 @@ def test_the_flop_counter_counts_a_product_and_its_gradients(left, right, wanted
         return counter.get_total_flops()
 
     assert count("cuda") == count("cpu")
+
+
+def test_the_flop_counter_counts_a_llama_step_as_on_the_cpu():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 100}
+    config = transformers.LlamaConfig(num_hidden_layers=2, attn_implementation="eager", **sizes)
+
+    def count(device):
+        model, ids = transformers.LlamaForCausalLM(config).to(device), torch.ones(2, 8, dtype=torch.long, device=device)
+        with FlopCounterMode(display=False) as counter:
+            model(ids, labels=ids).loss.backward()
+        return counter.get_total_flops()
+
+    assert count("cuda") == count("cuda") == count("cpu")
 
 
 FUNCTIONS = {

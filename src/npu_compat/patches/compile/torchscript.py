@@ -21,7 +21,8 @@ _C: Any = torch._C
 
 
 def apply(edits: Edits) -> None:
-    edits.wrap(torch.jit, "load", _rewriting_its_result)
+    for name in ("load", "trace", "trace_module"):
+        edits.wrap(torch.jit, name, _rewriting_its_result)
     # torch.jit.script cannot be wrapped, because it counts stack frames to find its caller's local names.
     edits.wrap(_C, "_jit_script_compile", _rewriting_its_result)
     edits.wrap(torch.jit._recursive, "create_script_module", _rewriting_its_result)
@@ -48,7 +49,10 @@ def _rewriting_its_result(original: Callable[..., Any]) -> Callable[..., Any]:
 def _graphs(part: Any) -> list[Any]:
     if isinstance(part, torch.jit.ScriptFunction):
         return [part.graph]
-    return [part._c._get_method(name).graph for name in part._c._method_names()]
+    if isinstance(part, torch.jit.ScriptModule):
+        module: Any = part._c
+        return [module._get_method(name).graph for name in module._method_names()]
+    return []  # With PYTORCH_JIT=0, tracing returns the function itself.
 
 
 def _nodes(block: Any) -> Iterator[Any]:

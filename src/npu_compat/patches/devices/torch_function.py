@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch._library.utils
+import torch._library.utils  # Its table tells fx which nodes are random, and so must not be removed.
 import torch.utils._device
 
 from npu_compat.core.edits import Edits
@@ -21,6 +21,8 @@ from npu_compat.torch_internals import torch_private
 
 _C: Any = torch._C
 _TABLE_TYPES = (dict, set, frozenset, list, tuple)
+# These parts of torch are imported with it, and look up functions in tables of their own.
+_PARTS_WITH_TABLES = ("torch.ao.quantization.", "torch.masked.", "torch._library.utils")
 
 
 def apply(edits: Edits) -> None:
@@ -44,7 +46,8 @@ def _extend_tables(twins: Mapping[int, object]) -> None:
     _extended(torch.utils._device._device_constructors(), twins)
     for owner in _owners_of_tables():
         for name, value in list(vars(owner).items()):
-            if issubclass(type(value), _TABLE_TYPES) and (table := _extended(value, twins)) is not value:
+            table = _extended(value, twins) if issubclass(type(value), _TABLE_TYPES) else value
+            if table is not value:
                 setattr(owner, name, table)
 
 
@@ -74,9 +77,9 @@ def _owners_of_tables() -> Iterator[object]:
     homes = {str(cls.__module__) for cls in handlers}
     packages = {home.partition(".")[0] for home in homes} - {"torch", "torch_npu", "npu_compat"}
     for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and (name in homes or name.partition(".")[0] in packages):
+        is_wanted = name in homes or name.startswith(_PARTS_WITH_TABLES) or name.partition(".")[0] in packages
+        if is_wanted and type(module) is ModuleType:
             yield module
-    yield torch._library.utils  # Its table tells fx which nodes are random, and so must not be removed.
 
 
 def _all_classes() -> list[type]:

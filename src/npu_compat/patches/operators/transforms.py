@@ -19,7 +19,7 @@ from npu_compat.core.edits import Edits
 from npu_compat.torch_internals import dispatcher, registry
 
 # The kernels of the first three serve transforms. torch's recurrent layers need fused cells that an NPU lacks.
-_LEFT_ALONE = ("matmul", "gather", "contiguous", "lstm", "gru", "_thnn")
+_LEFT_ALONE = ("matmul_backward", "gather", "contiguous", "lstm", "gru", "_thnn")
 
 
 def apply(edits: Edits) -> None:
