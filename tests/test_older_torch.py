@@ -41,3 +41,9 @@ def test_attention_in_one_graph(fresh_compiler):
     on_card(out)
     expected = torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, is_causal=True)
     close(out, expected.transpose(1, 2), 1e-2)
+
+
+def test_or_in_place():
+    mask = torch.tensor([True, False, False], device="cuda")
+    mask |= torch.tensor([False, True, False], device="cuda")
+    assert mask.tolist() == [True, True, False]

@@ -48,7 +48,7 @@ _KEPT_WORDS = ("format_cast", "dtype_cast", "change_data_ptr", "infer_output", "
 # torch_npu calls CANN for these from its autograd layer, or for their gradients, without passing the dispatcher.
 DECOMPOSED = (
     "one_hot", "kl_div", "l1_loss", "slogdet", "fill_diagonal_", "affine_grid_generator_backward",
-    "max.out", "min.out", "nanmean.out",
+    "max.out", "min.out", "nanmean.out", "__ior__.Tensor", "__ior__.Scalar",
 )  # fmt: skip
 _HOST_AUTOGRAD = (
     "lstm.input", "lstm.data", "lstm_cell", "gru.input", "renorm", "repeat_interleave.self_Tensor",
