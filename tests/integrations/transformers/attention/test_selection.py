@@ -70,6 +70,13 @@ def test_an_unknown_tensor_is_announced():
         attend(torch.nn.Module(), score_bias=torch.zeros(1, 2, 8, 8, device="cuda"))
 
 
+def test_a_tensor_that_the_models_eager_attention_ignores_too():
+    """Trainers pass their whole batch to the model, which passes it on."""
+    fused = causal_twins("Llama", "npu_fused", num_hidden_layers=1)[1]
+    fused(text().cuda(), loss_mask=torch.ones(1, 16).cuda())
+    assert not routes.snapshot()["fallbacks"]
+
+
 def test_a_keyword_that_the_models_eager_attention_reads_is_refused(monkeypatch):
     def eager_attention_forward(module, query, key, value, attention_mask, **kwargs):
         return query / kwargs.get("temperature", 1)

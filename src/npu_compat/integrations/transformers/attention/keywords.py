@@ -38,12 +38,15 @@ def check(layer: object, arguments: dict[str, Any], has_dense_mask: bool) -> Non
         value = arguments[name]
         if value is None or (has_dense_mask and name in CHOOSE_KEYS):
             continue
-        if name in CHOOSE_KEYS or (value is not False and name in _read_by_eager_attention(layer)):
+        read = _read_by_eager_attention(layer)
+        if name in CHOOSE_KEYS or (value is not False and name in read):
             raise NotImplementedError(
                 f'this model\'s attention depends on `{name}`, which fused attention cannot follow. Use "sdpa" or '
                 '"eager" as attn_implementation.'
             )
-        if isinstance(value, Tensor) and value.ndim and name not in _HARMLESS:
+        # A keyword is harmless if the model's eager attention ignores it too, or if flash-attn's helper was called.
+        is_ignored_on_cuda = bool(read) or layer is None
+        if isinstance(value, Tensor) and value.ndim and name not in _HARMLESS and not is_ignored_on_cuda:
             routes.fallback(
                 "wrong",
                 f"attention keyword {name}",
