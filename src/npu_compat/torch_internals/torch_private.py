@@ -102,7 +102,8 @@ def has_other_aliases(tensor: torch.Tensor) -> bool:
     base: Any = view_base(tensor)
     # Compat: torch < 2.8. Its CPU build lacks the function, and torch_npu has it instead.
     use_count = vars(_C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
-    return bool(use_count(tensor.untyped_storage()._cdata) - 1 > base._use_count())
+    storage = tensor.untyped_storage()  # An older torch counts this object only while something refers to it.
+    return bool(use_count(storage._cdata) - 1 > base._use_count())
 
 
 def is_in_backward() -> bool:
