@@ -1,6 +1,7 @@
 """A block of Wan and one of FLUX, with those projects' formulas for the norm and rotary embedding, and hand ports."""
 
 import math
+import os
 
 import torch
 import torch_npu
@@ -45,7 +46,7 @@ def wan_by_hand(x, grids, turns):
     samples = []
     for number, grid in enumerate(grids.tolist()):
         length = math.prod(grid)
-        parts = torch.view_as_real(turns_of_grid(turns, *grid)).float()[None]
+        parts = torch.view_as_real(turns_of_grid(turns, *grid))[None]
         cos, sin = (each.repeat_interleave(2, -1) for each in parts.unbind(-1))
         turned = torch_npu.npu_rotary_mul(x[number, None, :length].float(), cos, sin, "interleave")[0]
         samples.append(torch.cat([turned, x[number, length:]]))
@@ -75,7 +76,9 @@ class WanBlock(nn.Module):
 
     @staticmethod
     def positions():
-        angles = torch.outer(torch.arange(64.0), torch.logspace(0, -4, HEAD_WIDTH // 2)).double()
+        angles = torch.outer(torch.arange(64.0), torch.logspace(0, -4, HEAD_WIDTH // 2))
+        # Wan's table is complex128. Without the layer the card refuses to join that, so those ways get complex64.
+        angles = angles.double() if os.environ.get("NPU_COMPAT") != "0" else angles
         return torch.tensor([GRID]), torch.polar(torch.ones_like(angles), angles).npu()
 
     def forward(self, x, grids, turns):

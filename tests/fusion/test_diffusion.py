@@ -93,7 +93,16 @@ def test_wans_trace_serves_every_grid_and_widens_nothing():
             result = module(*there)
         assert bool(calls["host_sync"]) == (number == 0)
         close(result, module(x, grids, turns), 1e-6)
+    assert not routes.snapshot()["fallbacks"]
     assert calls["npu_rotary_mul"] == BATCH and not any(name.startswith("mul") for name in calls)
+
+
+def test_only_the_float64_that_remains_is_in_the_run_report():
+    x, turns = torch.randn(1, 512, 4, WIDTH, device="cuda"), turns_of(1, 512, dtype=torch.float64).cuda()
+    module_of(heads_first_rope)(x, turns)
+    assert not routes.snapshot()["fallbacks"]
+    with pytest.warns(routes.FallbackWarning, match="large (float64|complex128)"):
+        module_of(stays_wide_rope)(x, turns.unsqueeze(2))
 
 
 def stays_wide_rope(x, turns):

@@ -40,7 +40,9 @@ class Site:
         self._fusions: dict[tuple[str, bool], Fusion] = {}
 
     def activate(self, activation: Any, gate: Any) -> Any:
-        if not _is_fusable(gate) or is_compiling():
+        # This is `is_fusable` in a third of the time: the chip is known by now, and the kernel looks at the sizes.
+        is_tensor = type(gate) is Tensor or is_plain(gate)
+        if is_compiling() or not (is_tensor and gate.dtype in DTYPES and gate.get_device() >= 0 and not gate.is_nested):
             return activation(gate, **self._keywords)
         name = self._name_of(activation)
         if name is None:
@@ -60,7 +62,8 @@ class Site:
             return left * right
         gate, deferred.gate = deferred.gate, None  # The variable that holds `deferred` lives until the function ends.
         result = None
-        if _is_fusable(up) and up.shape == gate.shape and up.dtype is gate.dtype:
+        is_tensor = type(up) is Tensor or is_plain(up)
+        if is_tensor and up.dtype is gate.dtype and not up.is_nested and up.shape == gate.shape:
             is_packed = whole is not None and _are_halves(gate, up, whole)
             fusion = self._fusions.get((deferred.name, is_packed)) or self._new_fusion(deferred.name, is_packed)
             result = fusion.attempt(whole if is_packed else gate, None if is_packed else up, deferred.activation)
@@ -81,11 +84,6 @@ class Site:
 
         fusion = Fusion(self._name, GATED_MLP, fused, functools.partial(_as_written, self._keywords))
         return self._fusions.setdefault((name, is_packed), fusion)
-
-
-def _is_fusable(x: Any) -> bool:
-    """As `kernels.is_fusable` in a third of the time: the chip is known by now, and the kernel looks at the sizes."""
-    return (type(x) is Tensor or is_plain(x)) and x.dtype in DTYPES and x.get_device() >= 0 and not x.is_nested
 
 
 def _as_written(keywords: dict[str, Any], gate: Tensor, up: Tensor | None, activation: Any) -> Tensor:

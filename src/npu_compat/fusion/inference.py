@@ -16,7 +16,8 @@ from torch import Tensor
 
 from npu_compat.fusion.formulas import Match
 from npu_compat.fusion.graph import Node
-from npu_compat.kernels import norm, rotary
+from npu_compat.kernels import DTYPES, norm, rotary
+from npu_compat.torch_internals import torch_private
 
 _MOST_SHAPES = 256
 
@@ -37,6 +38,13 @@ def shortcut_for(match: Match, operands: Sequence[Node]) -> Callable[..., Tensor
     if match.kernel is rotary.rotate and ranks == [4, 4, 4] and not match.options["interleaved"]:
         return _rotation(match.options)
     return None
+
+
+def skip_wrapper(step: Node) -> None:
+    """Makes a step call torch's own method, if our wrapper would only look for a rare dtype or rank in its result."""
+    is_ordinary = step.dtype in DTYPES and len(step.shape or ()) <= 4
+    if step.function is None and step.op in ("unsqueeze", "view", "reshape") and is_ordinary:
+        step.function = torch_private.WRAPPED_METHODS.get(getattr(Tensor, step.method))
 
 
 def _norm(eps: float) -> Callable[..., Tensor | None]:

@@ -14,6 +14,7 @@ from npu_compat.fusion import allowed
 from npu_compat.fusion.graph import Graph, Node, nodes_in
 from npu_compat.kernels import DTYPES
 
+_NARROW: dict[object, torch.dtype] = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _READS_ONLY_THE_FORM = ("size", "device", "check")
 
 
@@ -29,19 +30,46 @@ def ends_narrow(graph: Graph, node: Node) -> bool:
     return True
 
 
-def narrowed(graph: Graph, node: Node, before: Node) -> Node:
-    """The same values in float32, if the node only moves the values of a tensor that was widened to float64."""
-    if node.dtype is not torch.float64:
-        return node
-    if node.op == "cast" and node.args[0].dtype in DTYPES:
-        args = (node.args[0], torch.float32)
-    elif node.op in allowed.MOVES and node.args and isinstance(node.args[0], Node):
-        source = narrowed(graph, node.args[0], before)
-        if source is node.args[0]:
+class Narrower:
+    """Adds a 32-bit twin of a value to the graph. It rounds before the value is moved, so that the moves are narrow."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._twins: dict[Node, Node] = {}
+
+    def table(self, node: Node, before: Node) -> Node:
+        """Wan joins its table from three slices, and a card has no ``cat`` for complex128. A mere slice is left."""
+        source = node
+        while source.op in allowed.MOVES and source.args and isinstance(source.args[0], Node):
+            source = source.args[0]
+        return self.twin(node, before) if source.op in ("cat", "stack") else node
+
+    def twin(self, node: Node, before: Node) -> Node:
+        if not _is_wide(node):
             return node
-        args = (source, *node.args[1:])
-    else:
-        return node
-    twin = dataclasses.replace(node, variable=graph.new_variable("v"), args=args, dtype=torch.float32)
-    graph.nodes.insert(graph.nodes.index(before), twin)
-    return twin
+        if node not in self._twins:
+            self._twins[node] = self._new_twin(node, before)
+        return self._twins[node]
+
+    def _new_twin(self, node: Node, before: Node) -> Node:
+        if node.op in allowed.MOVES and node.args:
+            moved = node.args[0]
+            moved = self.twin(moved, before) if isinstance(moved, Node) else [self.twin(n, before) for n in moved]
+            twin = dataclasses.replace(node, variable=self._graph.new_variable("v"), args=(moved, *node.args[1:]))
+            self._graph.nodes.insert(self._graph.nodes.index(before), twin)
+        else:
+            source = node.args[0] if node.op == "cast" and node.args[0].dtype in DTYPES else node
+            twin = self._graph.insert(before, "round", _rounded, source)
+        twin.dtype = _NARROW.get(node.dtype)
+        return twin
+
+
+def _is_wide(node: Node) -> bool:
+    has_parts = node.op in ("chunk", "split", "unbind") and bool(node.args)
+    return _is_wide(node.args[0]) if has_parts else node.dtype in _NARROW
+
+
+def _rounded(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_complex():
+        return torch.view_as_complex(torch.view_as_real(tensor.resolve_conj()).float())
+    return tensor.float()

@@ -102,6 +102,8 @@ def _checked_variant(definition: Definition, tracer: Tracer, own: Any) -> tuple[
         calls_torchs = any(node.op == "rms_norm" for node in graph.nodes)
         raise Refusal("it leaves the norm to `F.rms_norm`" if calls_torchs else "it computes no formula that is fused")
     steps = graph.needed([*nodes_in(graph.result), *graph.conditions])
+    for step in steps:
+        inference.skip_wrapper(step)
     fused = codegen.function_of(graph, inputs, steps, graph.result)
     verdict = checked.compare(fused, plain, list(tracer.inputs.values()), own, {node.dtype for node in graph.nodes})
     entry = graph.name_of(checked.fused_entry(definition.kind))
@@ -112,19 +114,21 @@ def _fuse(graph: Graph, needs_gradients: bool) -> bool:
     """Replaces the last node of each formula by a call of its kernel. Returns whether there was any."""
     matches = formulas.matches_in(graph, nodes_in(graph.result), may_narrow=narrowing.ends_narrow)
     tables: dict[Any, list[Node]] = {}
+    narrower = narrowing.Narrower(graph)
     for root, match in reversed(matches.items()):
         for operand in match.of_fixed_width:
             graph.fix_width(operand)
         _keep_reshapes_true(graph, root, match)
-        operands = [narrowing.narrowed(graph, each, before=root) for each in match.operands]
+        operands = [narrower.twin(each, before=root) for each in match.operands]
+        sources = [narrower.table(each, before=root) for each in match.tables]
         if match.make_tables:  # The tables of q serve k too.
             key = (match.make_tables, *match.tables)
             if key not in tables:
-                both = graph.insert(root, "tables", match.make_tables, *match.tables)
+                both = graph.insert(root, "tables", match.make_tables, *sources)
                 tables[key] = [graph.insert(root, "getitem", operator.getitem, both, index) for index in (0, 1)]
             operands += tables[key]
         else:
-            operands += match.tables
+            operands += sources
         shortcut = None if needs_gradients else inference.shortcut_for(match, operands)
         root.op, root.function, root.args = "fused", shortcut or match.kernel, tuple(operands)
         root.kwargs = {} if shortcut else dict(match.options)
