@@ -47,6 +47,8 @@ def x():
 
 
 def test_an_ordinary_module_is_not_wrapped():
+    torch.cuda.init()  # The patches wait for that.
+
     class Plain(nn.Module):
         def forward(self, x):
             return self.fc2(self.act(self.fc1(x)))

@@ -8,6 +8,7 @@ PATCHES: tuple[Patch, ...] = (
         "torch",
         "fusion:fuse_norms",
         "`F.rms_norm`, and each module that computes an RMS norm, run on `npu_rms_norm`.",
+        deferred=True,
     ),
     Patch(
         "fused-rotary",
@@ -15,6 +16,7 @@ PATCHES: tuple[Patch, ...] = (
         "fusion:fuse",
         "Each function that applies rotary embedding runs on `npu_rotary_mul`.",
         arguments=("rotary",),
+        deferred=True,
     ),
     Patch(
         "fused-mlp",
@@ -22,6 +24,7 @@ PATCHES: tuple[Patch, ...] = (
         "fusion:fuse",
         "The activation and product of each gated MLP run on `npu_swiglu` or `npu_geglu`.",
         arguments=("gated MLP",),
+        deferred=True,
     ),
     Patch(
         "diffusers-norm",

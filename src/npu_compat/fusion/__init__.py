@@ -10,7 +10,7 @@
      expression ``activation(gate) * up``.
 4. Whatever is not known to be right keeps the user's code, and the run report says why.
 
-Step 3 is imported at that first call, so a job that makes none does not pay for it.
+The patches wait for the first use of a card, and step 3 is imported at its first call.
 """
 
 from __future__ import annotations

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from npu_compat.core import routes
 from npu_compat.torch_internals import compiler, modes, trial
-from npu_compat.torch_internals.trial import summary as summary
 
 # The norm of the difference, as a share of the expected norm. Plain code rounds after each operator and a fused one
 # rounds once, so the 16-bit limits are a few units in the last place. Gradients get twice as much.
