@@ -50,7 +50,7 @@ def _queries_and_pairs(given: dict[str, Any]) -> tuple[int, int]:
     """The number of query tokens, and of the pairs that they make with the keys of their own sequences."""
     query, key, layout = given["query"], given["key"], given.get("input_layout", "BSH")
     q_ends = given.get("actual_seq_qlen", given.get("actual_seq_lengths"))
-    k_lengths = given.get("actual_seq_kvlen", given.get("actual_seq_lengths_kv"))
+    k_lengths: Any = given.get("actual_seq_kvlen", given.get("actual_seq_lengths_kv"))
     if "T" in layout:
         if given.get("block_table") is None:  # Only a paged cache is given lengths in place of ends.
             k_lengths = _differences(k_lengths)

@@ -19,7 +19,7 @@ from npu_compat.torch_internals import modes, registry
 from npu_compat.torch_internals.cards import on_card
 
 _TORCH_RING = "torch.distributed.tensor.experimental._context_parallel._attention"
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, registry.AUTOCAST))
 
 
 def apply(edits: Edits) -> None:
