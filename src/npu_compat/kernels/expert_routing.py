@@ -88,7 +88,8 @@ class Routing:
 
 def _has_mixed_gradient() -> bool:
     """op-plugin 7.2.0 gives the gradient of probs the dtype of the rows, which CANN refuses if the two differ."""
-    return chips.takes("npu_fusion_attention", "sink")  # That argument came with 7.3.0, as the mend did.
+    # Compat: torch < 2.9. Later torch_npus all have op-plugin 7.3.0, which is told by this new argument.
+    return chips.takes("npu_fusion_attention", "sink")
 
 
 def _copies(rows: Tensor, order: Tensor) -> Tensor:

@@ -196,7 +196,7 @@ class _GroupedLinear(torch.autograd.Function):
         left, right = (grad, rows) if is_output_major != ctx.for_gradient else (rows, grad)
         stacked = _call(_GroupedOuter, left, right, counts, is_unused, ctx.host_counts is None).to(weights[0].dtype)
         if weights[0].dim() == 3:
-            of_weights = [stacked.transpose(1, 2) if is_output_major else stacked]
+            of_weights: list[Tensor | None] = [stacked.transpose(1, 2) if is_output_major else stacked]
         elif ctx.host_counts is None:
             of_weights = list(stacked.unbind())
         else:

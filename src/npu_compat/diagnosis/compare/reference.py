@@ -85,10 +85,10 @@ def _results(call: OperatorCall, returned: Any) -> list[Any]:
 
 def _with_values_for_indices(inputs: OperatorCall, results: list[Any]) -> list[Any]:
     """Among equal elements, sort, topk and max may name any. So the elements that the indices name are compared."""
-    if inputs.result_names() != ["values", "indices"] or not (source := inputs.arguments["self"]).dim():
+    if inputs.result_names() != ["values", "indices"] or not inputs.arguments["self"].dim():
         return results
     values, indices = results
-    dim = inputs.arguments.get("dim", -1)
+    source, dim = inputs.arguments["self"], inputs.arguments.get("dim", -1)
     kept = indices.long() if indices.dim() == source.dim() else indices.long().unsqueeze(dim)
     return [values, source.gather(dim, kept.clamp(0, source.shape[dim] - 1)).view_as(indices)]
 

@@ -65,7 +65,7 @@ def _with_grouped_experts(method: FunctionType, name: str) -> CodeType | None:
     source = source_of(FunctionType(code, method.__globals__, closure=method.__closure__))
     if source is None:
         return None
-    body = source.body
+    body: list[Any] = source.body
     first, last = (_only_statement_with(attribute, body) for attribute in ("one_hot", "index_add_"))
     if first is None or last is None or first >= last:
         return None

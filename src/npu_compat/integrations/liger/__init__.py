@@ -49,9 +49,9 @@ class _Finder(DelegatingFinder):
         self._requests: dict[str, Any] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _MODULES or self.is_asking(name) or (spec := self.ask_others(name, path)) is None:
-            return None
-        spec.loader = InterposedLoader(spec.loader, self._execute)  # type: ignore[assignment]
+        spec = self.ask_others(name, path) if name in _MODULES and not self.is_asking(name) else None
+        if spec is not None:
+            spec.loader = InterposedLoader(spec.loader, self._execute)  # type: ignore[assignment]
         return spec
 
     def replace_requests(self, module: ModuleType) -> None:

@@ -34,7 +34,8 @@ def functions(edits: Edits, monkey_patch_file: str) -> dict[str, Any]:
 
     def to_type(model_type: str | None, **options: Any) -> None:
         """Like Liger, it passes over a type that Liger does not know, and options that the type does not have."""
-        if apply := by_type.get(model_type):
+        if model_type in by_type:
+            apply = by_type[model_type]
             apply(**{name: options[name] for name in options.keys() & inspect.signature(apply).parameters})
 
     def to_instance(model: Any, **options: Any) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.core.origins import is_defined_in, is_unpatched
 from npu_compat.core.table import Skip
 from npu_compat.fusion import questions
@@ -25,6 +26,7 @@ from npu_compat.torch_internals.module_hooks import is_hooked
 
 _Forward = Callable[[Any, Tensor, Tensor, Tensor], Any]  # It takes the module, tokens, their experts and probs.
 _PARAMETERS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
+_STEPS = ("act_fn", "_apply_gate", "_apply_post_expert_norm")
 
 _is_in_own_block = contextvars.ContextVar("_is_in_own_block", default=False)
 
@@ -56,9 +58,7 @@ def _checked(fused: _Forward, original: _Forward) -> _Forward:
 
 def _runs_only_library_code(module: Any) -> bool:
     """The first-call check runs a module's parts again, and grouping changes their calls. Neither may be noticed."""
-    functions = [
-        getattr(module, name) for name in ("act_fn", "_apply_gate", "_apply_post_expert_norm") if hasattr(module, name)
-    ]
+    functions = [getattr(module, name) for name in _STEPS if hasattr(module, name)]
     for name, child in module.named_children():
         if name == "parametrizations":  # They compute the weights, once and before the rest.
             continue
@@ -108,14 +108,12 @@ def _registered_experts(default_gate: Any, module: Any, x: Tensor, indices: Tens
     first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
     weights = [getattr(module, name) for name in (first, "down_proj")]
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in (first, "down_proj")]
-    if (
-        not expert_routing.takes(x, indices, probs, weights, module.num_experts)
-        or len(weights[0]) != module.num_experts
-    ):
+    count = module.num_experts
+    if not expert_routing.takes(x, indices, probs, weights, count) or len(weights[0]) != count:
         return None
     up, down = weights if module.is_transposed else (weight.transpose(1, 2) for weight in weights)
     # As in transformers' own grouped_mm, the weights choose the dtype, whatever autocast says.
-    routing = expert_routing.Routing(x.to(up.dtype), indices, len(up), getattr(module, "_is_expert_parallel", True))
+    routing = expert_routing.Routing(x.to(up.dtype), indices, count, getattr(module, "_is_expert_parallel", True))
     rows = routing.linear(routing.rows, up, biases[0])
     if first == "up_proj":
         rows = module.act_fn(rows)
@@ -151,24 +149,20 @@ def deepseek_v2(edits: Edits) -> None:
 
     def grouped_first(own_loop: _Forward) -> _Forward:
         def moe(self: Any, hidden_states: Tensor, topk_ids: Tensor, topk_weight: Tensor) -> Any:
-            out = None
-            if not self.ep_rank:
-                out = lists.mix(type(self).__name__, self.experts, hidden_states, topk_ids, topk_weight, True)
-            return own_loop(self, hidden_states, topk_ids, topk_weight) if out is None else out
+            operands = hidden_states, topk_ids, topk_weight
+            out = None if self.ep_rank else lists.mix(type(self).__name__, self.experts, *operands, skips_idle=True)
+            return own_loop(self, *operands) if out is None else out
 
         return moe
 
-    edits.wrap(_unpatched_class_of_version_4("deepseek_v2", "DeepseekV2MoE", "moe"), "moe", grouped_first)
+    edits.wrap(_class_of_version_4("deepseek_v2", "DeepseekV2MoE", "moe"), "moe", grouped_first)
 
 
-def _class_of_version_4(model: str, name: str) -> Any:
-    if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
+def _class_of_version_4(model: str, name: str, method: str = "forward") -> Any:
+    # Compat: transformers < 5.0. Every caller of this function serves that version alone.
+    if not predates("transformers", (5, 0)):
         raise Skip("transformers 5 runs these experts through its registry")
-    return getattr(sys.modules[f"transformers.models.{model}.modeling_{model}"], name)
-
-
-def _unpatched_class_of_version_4(model: str, name: str, method: str) -> Any:
-    cls = _class_of_version_4(model, name)
+    cls = getattr(sys.modules[f"transformers.models.{model}.modeling_{model}"], name)
     if not is_unpatched(cls, method, "transformers"):
         raise Skip(f"another library has replaced {name}.{method}")
     return cls
@@ -176,13 +170,12 @@ def _unpatched_class_of_version_4(model: str, name: str, method: str) -> Any:
 
 def _vouching(own_forward: Callable[..., Any]) -> Callable[..., Any]:
     """Tells a block's experts that their routing weights are zero outside the top k, if nobody can have edited them."""
-    is_own = is_defined_in(own_forward, "transformers")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return own_forward(self, *args, **kwargs)
         parts = [self.experts, *([self.router] if hasattr(self, "router") else [])]
-        token = _is_in_own_block.set(is_own and all(map(_is_untouched, parts)))
+        token = _is_in_own_block.set(all(map(_is_untouched, parts)))
         try:
             return own_forward(self, *args, **kwargs)
         finally:
@@ -201,17 +194,15 @@ def _is_untouched(module: Any) -> bool:
 
 def _fuse_version_4(edits: Edits, model: str, name: str, gate: Callable[..., Tensor], order: tuple[str, str]) -> None:
     """These take a routing weight for every expert. Training reads those of the top k, and evaluation all of them."""
-    cls = _unpatched_class_of_version_4(model, name, "forward")
+    cls = _class_of_version_4(model, name)
     own_forward = cls.forward
 
     def fused(module: Any, x: Tensor, indices: Tensor, probs: Tensor) -> Tensor | None:
-        up, down = module.gate_up_proj, module.down_proj
-        if not expert_routing.takes(x, indices, probs, (up, down), len(up)) or not (
-            autocast_dtype(x) or x.dtype == up.dtype
-        ):
+        up, down, autocast = module.gate_up_proj, module.down_proj, autocast_dtype(x)
+        if not expert_routing.takes(x, indices, probs, (up, down), len(up)) or not (autocast or x.dtype == up.dtype):
             return None
         # Only gpt-oss has expert parallelism in this version.
-        routing = expert_routing.Routing(x.to(autocast_dtype(x) or x.dtype), indices, len(up), model == "gpt_oss")
+        routing = expert_routing.Routing(x.to(autocast or x.dtype), indices, len(up), model == "gpt_oss")
         rows = routing.linear(routing.rows, up, getattr(module, "gate_up_proj_bias", None))
         rows = routing.linear(gate(module, rows).to(rows.dtype), down, getattr(module, "down_proj_bias", None))
         return routing.combine(rows, probs).to(x.dtype)

@@ -153,7 +153,8 @@ class _Graphed:
 
     def _run_eagerly(self, inputs: list[Any]) -> Any:
         # The trees keep a forward's memory until they hear of its backward.
-        if self._forward and (manager := trees.get_manager(self._card, create_if_none_exists=False)):
+        manager = trees.get_manager(self._card, create_if_none_exists=False) if self._forward else None
+        if manager:
             manager.set_to_running_backward()
         return self._eager(inputs)
 

@@ -56,10 +56,8 @@ def _fused(a: Tensor, b: Tensor, offs: Tensor) -> Tensor | None:
         transposed = _fused(b.t(), a.transpose(1, 2), offs)
         return None if transposed is None else transposed.t().contiguous()
     widths = (len(a), b.shape[1]) if b.dim() == 2 else b.shape[1:]
-    if (
-        not (is_fusable(a) and is_fusable(b) and 0 < len(offs) <= experts.MAX_GROUPS)
-        or max(widths) >= experts.INNER_LIMIT
-    ):
+    fits = 0 < len(offs) <= experts.MAX_GROUPS and max(widths) < experts.INNER_LIMIT
+    if not (fits and is_fusable(a) and is_fusable(b)):
         return None
     group_type = experts.GROUPS_OF_K if b.dim() == 2 else experts.GROUPS_OF_ROWS
     return experts.grouped_matmul(a, [b], offs.long(), group_type, are_counts=False)
