@@ -60,6 +60,13 @@ PATCHES: tuple[Patch, ...] = (
         "axolotl does not switch on its Triton kernels for LoRA, unless the config asks for them.",
     ),
     Patch(
+        "xtuner-experts",
+        "xtuner.v1.ops.moe.protocol",
+        "integrations.xtuner:supply_grouped_matmul",
+        "xtuner's Ascend path runs without MindSpeed.",
+        since="0.3",
+    ),
+    Patch(
         "verl-platform",
         "verl.plugin.platform.platform_cuda",
         "integrations.one_machine:hide_nvidia_smi_from_verl",
@@ -162,6 +169,6 @@ PATCHES: tuple[Patch, ...] = (
         "transformers.integrations.compressed_tensors",
         "integrations.transformers.int8_experts:dequantise_experts",
         "transformers 5 dequantises the experts of a w8a8 checkpoint, instead of leaving them randomly initialised.",
-        since="5.0",
+        since="5.13",
     ),
 )

@@ -13,7 +13,7 @@ from npu_compat.core.library_releases import require
 
 
 def dequantise_experts(edits: Edits) -> None:
-    operation = require("transformers.integrations.compressed_tensors", "DecompressExperts", since=(5, 0))
+    operation = require("transformers.integrations.compressed_tensors", "DecompressExperts", since=(5, 13))
     edits.wrap(operation, "convert", _with_int8)
 
 
