@@ -84,6 +84,17 @@ def test_a_hook_on_a_part_of_the_layer_runs_once_in_training(part):
     assert len(calls) == 2
 
 
+def test_a_model_that_is_split_over_two_cards():
+    import accelerate
+
+    eager, fused = hybrid_twins("Qwen3Next", "sdpa")
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.1", "model.norm", "lm_head"], 0)
+    accelerate.dispatch_model(fused, places | {"model.layers.0": 1})
+    for lengths in [18], LENGTHS:
+        close(together(fused, lengths), apart(eager, lengths), 2e-4)
+    assert not routes.snapshot()["fallbacks"]
+
+
 @each_family
 def test_a_model_on_the_cpu_runs_its_own_code(family, monkeypatch):
     eager, fused = hybrid_twins(family, "sdpa")

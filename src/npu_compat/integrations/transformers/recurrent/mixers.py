@@ -20,7 +20,7 @@ from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.recurrent import functions, samples
 from npu_compat.torch_internals.cards import on_card
-from npu_compat.torch_internals.module_hooks import is_hooked
+from npu_compat.torch_internals.module_hooks import HOOKS, is_hooked
 
 _CONVOLUTIONS = {"causal_conv1d_fn": functions.causal_conv1d_fn, "causal_conv1d_update": functions.causal_conv1d_update}
 # A gated delta layer keeps its kernels in these attributes.
@@ -122,12 +122,24 @@ def _may_bypass_submodules(layer: nn.Module, uncalled: set[str], x: Tensor, keyw
     """An adapter or a hook on such a submodule runs only in the layer's own code, which cannot part packed samples."""
     parts = {name: part for name in _BYPASSED if (part := getattr(layer, name, None)) is not None}
     adapted = [name for name, part in parts.items() if name in uncalled and type(part) is not _BYPASSED[name]]
-    if not adapted and not any(is_hooked(part) for part in parts.values()):
-        return True
-    # With hooks alone, as DeepSpeed's ZeRO-3 puts on every module, packed samples are served as they are on CUDA.
-    if not adapted and samples.find(x, keywords) is not None:
+    hooked = [name for name, part in parts.items() if _has_a_hook_that_matters(part)]
+    if not adapted and not hooked:
         return True
     name = type(layer).__name__
-    why = f"{name} runs its own slower code, because there is a hook or an adapter on {' or '.join(parts)}."
-    routes.fallback("unfused", name, why)
-    return False
+    if samples.find(x, keywords) is None:
+        why = f"{name} runs its own slower code, because its {(adapted + hooked)[0]} has a hook or an adapter."
+        routes.fallback("unfused", name, why)
+        return False
+    if adapted:
+        raise ValueError(f"{name} cannot keep packed samples apart with an adapter on {adapted[0]}. Pad them instead.")
+    why = f"with packed samples, {name} reads the weights of {hooked[0]} and does not run its hooks, as on CUDA."
+    routes.fallback("changed", name, why)
+    return True
+
+
+def _has_a_hook_that_matters(part: nn.Module) -> bool:
+    """Two kinds do not. ZeRO-3 gathers a weight when it is read, and a device map only moves the input to its card."""
+    if not is_hooked(part) or any(hasattr(weight, "ds_id") for weight in part.parameters()):
+        return False
+    only_moves_input = getattr(getattr(part, "_hf_hook", None), "offload", True) is False
+    return not only_moves_input or any(getattr(part, kind) for kind in HOOKS)

@@ -30,7 +30,8 @@ def find(x: Tensor, keywords: dict[str, Any], room: int = 0) -> Tensor | None:
     if not tracing.is_tracing_one_graph():
         is_told = samples is not None or bounds is not None
         has_answer, of_model = _of_model_call(batch, length, room, is_told, x.device)
-        if has_answer:
+        # Bounds that come with several padded rows count only the real tokens, so they do not describe x.
+        if has_answer or (samples is None and batch > 1 and model_call.current() is not None):
             samples, bounds = of_model, None
     if samples is None and bounds is not None:
         return samples_of_bounds(bounds.to(x.device), batch * length).view(batch, length)
