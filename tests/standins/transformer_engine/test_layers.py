@@ -189,6 +189,7 @@ def test_the_norm_and_swiglu_are_the_fused_operators():
         (lambda: te.DotProductAttention(2, 4, cp_group=[None, None]), "--cp-comm-type"),
         (lambda: te.get_cpu_offload_context(True), "--cpu-offloading-num-layers"),
         (lambda: te.optimizers.FusedAdam([], exp_avg_dtype=torch.uint8), "--exp-avg-dtype"),
+        (type("Tracker", (te.CudaRNGStatesTracker,), {"__module__": "megatron.core"}), "--te-rng-tracker"),
         (te.ops.Sequential, "--use-transformer-engine-op-fuser"),
     ],
 )

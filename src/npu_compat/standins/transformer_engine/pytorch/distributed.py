@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names, refuse_unless_default
+from npu_compat.standins.absent import absent_names, refusal, refuse_unless_default
 
 __getattr__ = absent_names(__name__)
 
@@ -66,6 +66,11 @@ class CudaRNGStatesTracker:
     """Named states of the card's generator, so that ranks draw alike in some places and differently in others."""
 
     def __init__(self) -> None:
+        # Megatron takes its subclass to hold generators that a CUDA graph can share, and these are plain states.
+        if type(self).__module__.startswith("megatron."):
+            raise refusal(
+                "Transformer Engine's tracker of random states in Megatron", "--te-rng-tracker and --cuda-graph-impl"
+            )
         self.states_: dict[str, Tensor] = {}
         self.seeds_: set[int] = set()
 
