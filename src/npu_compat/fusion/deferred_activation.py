@@ -106,14 +106,19 @@ def before(deferred: Any, callee: Any) -> Any:
         return callee
     if deferred.gate is not None:
         is_referenced = sys.getrefcount(deferred.gate) > deferred.site.own_references
-        if is_referenced or _shares_memory(deferred.gate):
+        if is_referenced or _users_of_memory(deferred.gate) > _ONE_USER:
             with mode_stacks.without_dispatch_modes():  # A recomputation must see the same operators, copy or not.
                 deferred.gate = deferred.gate.clone()
     return callee
 
 
-def _shares_memory(tensor: Tensor) -> bool:
-    """A view counts, since its base is another user of the storage."""
+def _users_of_memory(tensor: Tensor) -> int:
+    """A view's base counts as a user. `_ONE_USER` is the number for a tensor that has its memory to itself."""
     # Compat: torch < 2.8. A CPU build lacks the function, and torch_npu has it instead.
-    count_users = vars(torch._C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
-    return bool(count_users(tensor.untyped_storage()._cdata) > 2)  # The tensor, and the storage's Python object.
+    count = vars(torch._C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
+    storage = tensor.untyped_storage()  # This object is a user too, for as long as the variable holds it.
+    return int(count(storage._cdata))
+
+
+with mode_stacks.without_dispatch_modes():
+    _ONE_USER = _users_of_memory(torch.empty(1, device="cpu"))

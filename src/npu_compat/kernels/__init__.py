@@ -13,7 +13,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # A subclass of Parameter may define these, since they do not change what it computes.
 _HARMLESS_NAMES = frozenset(
     """__module__ __doc__ __dict__ __weakref__ __new__ __init__ __repr__ __str__ __deepcopy__ __reduce_ex__ __reduce__
-    __getstate__ __setstate__""".split()  # noqa: SIM905
+    __getstate__ __setstate__ __annotations__ __slots__ __firstlineno__ __static_attributes__""".split()  # noqa: SIM905
 )
 
 
