@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,12 +79,6 @@ def generic_form(operator: Any) -> Any:
 def tensor_places(operator: Any) -> list[int]:
     """The positions of the arguments that must be tensors."""
     return [place for place, argument in enumerate(operator._schema.arguments) if str(argument.type) == "Tensor"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("wrap_kernel", "intercept", "replace"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("npu_compat.torch_internals.registry"), name)
 
 
 def arguments_of(operator: str) -> list[Any]:
