@@ -193,6 +193,7 @@ ARISING = """
     torch.float_power(ints, 2)
     torch.compile(lambda x: x.double().tanh(), backend="aot_eager", fullgraph=True)(ints)
     torch.fft.fft(ints.float())
+    torch.fft.ihfft2(ints.float())
     torch.polar(ints.float(), ints.float())
     torch.exp(1j * ints)
     ints * np.exp(1j)

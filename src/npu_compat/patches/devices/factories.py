@@ -21,7 +21,6 @@ _WITHOUT_SCHEMA = {"asarray", "new", "new_tensor"}
 # These have the dtype that is asked for, or else a default. Their size is the last of their positional arguments.
 _SIZED = {"empty", "zeros", "ones", "rand", "randn", "randint", "new_empty", "new_zeros", "new_ones"}
 _SEQUENCES = (tuple, list)
-_USUAL_KEYWORDS = frozenset({"device", "dtype", "requires_grad", "pin_memory", "generator", "layout"})
 
 
 def apply(edits: Edits) -> None:
@@ -35,48 +34,40 @@ def apply(edits: Edits) -> None:
 
 
 def _factory(original: Callable[..., Any], is_sized: bool) -> Callable[..., Any]:
-    npu_of, tensor_type, is_usual = NPU_OF.get, torch.Tensor, _USUAL_KEYWORDS.issuperset
-    name = original.__name__
+    npu_of, tensor_type, name = NPU_OF.get, torch.Tensor, original.__name__
     copies_a_dtype = name.startswith("new") or name.endswith("_like")
-    size_place = -1 if is_sized or name == "normal" else -2 if name in ("full", "new_full") else None
+    size_place = -1 if is_sized or name == "normal" else -2 if name in ("full", "new_full") else 0
 
     # Every tensor that a program makes passes here, so the usual cases make no further call.
     def factory(*args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            device = kwargs.get("device")
-            if type(device) is str:
-                kwargs["device"] = npu_of(device, device)
-            elif type(device) is Device:
+        is_usual = True
+        if size_place:
+            size = args[size_place] if -size_place <= len(args) <= PLAIN_RANK else None
+            is_usual = type(size) is int or (isinstance(size, _SEQUENCES) and len(size) <= PLAIN_RANK)
+        if "device" in kwargs:
+            device = kwargs["device"]
+            if type(device) is Device:
                 kwargs["device"] = npu_of(device_code(device), device)
-            elif device is not None:
-                kwargs["device"] = to_npu(device)
-            if kwargs.get("dtype") in WATCHED or not is_usual(kwargs) or (copies_a_dtype and device is not None):
-                return _unusual(original, size_place, args, kwargs)
-        if size_place is not None:
-            if len(args) < -size_place or len(args) > PLAIN_RANK:
-                return _unusual(original, size_place, args, kwargs)
-            size = args[size_place]
-            if type(size) is not int and isinstance(size, _SEQUENCES) and len(size) > PLAIN_RANK:
-                return _unusual(original, size_place, args, kwargs)
-            if is_sized:
-                return original(*args, **kwargs)
-        made = original(*args, **kwargs)
-        if type(made) is tensor_type and not in_function_mode() and (made.dtype in WATCHED or made.ndim > PLAIN_RANK):
-            rare_tensors.record(made)
-        return made
+            else:
+                kwargs["device"] = npu_of(device, device) if type(device) is str else to_npu(device)
+            is_usual = is_usual and not copies_a_dtype
+        if not is_usual or "memory_format" in kwargs or ("dtype" in kwargs and kwargs["dtype"] in WATCHED):
+            return _unusual(original, size_place, args, kwargs)
+        made = original(*args, **kwargs) if kwargs else original(*args)  # torch parses even an empty dict slowly.
+        if is_sized or type(made) is not tensor_type or in_function_mode():
+            return made
+        return rare_tensors.record(made) if made.dtype in WATCHED or made.ndim > PLAIN_RANK else made
 
     return factory
 
 
-def _unusual(
-    original: Callable[..., Any], size_place: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _unusual(original: Callable[..., Any], size_place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The dtype and the rank are recorded first, because the card may refuse to fill such a tensor."""
     with torch_private.no_torch_function():
         model = args[0] if args and isinstance(args[0], torch.Tensor) else None
         dtype, rank = kwargs.get("dtype") or getattr(model, "dtype", None), getattr(model, "ndim", 0)
         is_for_a_card = channels_last.may_reach_card(args, kwargs)
-    if size_place is not None:
+    if size_place:
         sizes = [value for value in (*args, kwargs.get("size")) if isinstance(value, _SEQUENCES)]
         rank = len(sizes[0]) if sizes else len(args) - (model is not None)
     if is_for_a_card:

@@ -17,6 +17,7 @@ from npu_compat.patches.devices.translation import (
     translating_all,
 )
 from npu_compat.patches.operators import channels_last, rare_tensors
+from npu_compat.patches.operators.rare_tensors import PLAIN_RANK
 from npu_compat.torch_internals import torch_private
 from npu_compat.torch_internals.cards import on_card
 
@@ -38,37 +39,32 @@ def apply(edits: Edits) -> None:
 
 
 def _to(original: Callable[..., Any]) -> Callable[..., Any]:
-    npu_of, tensor_type, dtype_type, float64 = NPU_OF.get, torch.Tensor, torch.dtype, torch.float64
-    watched, rank = rare_tensors.WATCHED, rare_tensors.PLAIN_RANK
-    is_usual = frozenset({"device", "dtype", "non_blocking"}).issuperset
+    npu_of, tensor_type, dtype_type, watched = NPU_OF.get, torch.Tensor, torch.dtype, rare_tensors.WATCHED
 
     # Models call this in every layer, so the usual cases make no further call.
-    def to(self: torch.Tensor, target: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
+    def to(self: torch.Tensor, target: Any = _NOT_GIVEN, second: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
         kind = type(target)
         if kind is Device:
             target = npu_of(device_code(target), target)
         elif kind is str:
             target = npu_of(target, target)
         elif kind is dtype_type:
-            if rest or kwargs or target is float64 or target in watched:
-                return _unusual_to(original, self, (target, *rest), kwargs)
-        elif target is _NOT_GIVEN and type(device := kwargs.get("device")) is Device and is_usual(kwargs):
-            if kwargs.get("dtype") in watched:
-                return _unusual_to(original, self, (), kwargs)
+            if second is not _NOT_GIVEN or kwargs or target in watched:
+                return _unusual_to(original, self, (target, second, *rest), kwargs)
+        elif target is _NOT_GIVEN and type(kwargs.get("device")) is Device:
+            device = kwargs["device"]
             kwargs["device"] = npu_of(device_code(device), device)
-            moved = original(self, **kwargs)
-            return moved if moved is self else rare_tensors.record(moved)
-        elif target is None or target is _NOT_GIVEN or target is float or isinstance(target, str):
-            return _unusual_to(original, self, () if target is _NOT_GIVEN else (to_npu(target), *rest), kwargs)
-        if (rest and rest[0] in watched) or (kwargs and kwargs.get("dtype") in watched):
-            return _unusual_to(original, self, (target, *rest), kwargs)
-        if not kwargs:
-            moved = original(self, target, *rest) if rest else original(self, target)
-        elif "memory_format" in kwargs:
-            moved = channels_last.call(original, (self, target, *rest), kwargs)
+        elif kind is not tensor_type:
+            return _unusual_to(original, self, (to_npu(target), second, *rest), kwargs)
+        if not kwargs and second is _NOT_GIVEN:
+            moved = original(self, target)
+        elif rest or second in watched or "memory_format" in kwargs or kwargs.get("dtype") in watched:
+            return _unusual_to(original, self, (target, second, *rest), kwargs)
+        elif second is not _NOT_GIVEN:
+            moved = original(self, target, second, **kwargs) if kwargs else original(self, target, second)
         else:
-            moved = original(self, target, *rest, **kwargs)
-        if moved is not self and type(moved) is tensor_type and (moved.dtype in watched or moved.ndim > rank):
+            moved = original(self, **kwargs) if target is _NOT_GIVEN else original(self, target, **kwargs)
+        if moved is not self and type(moved) is tensor_type and (moved.dtype in watched or moved.ndim > PLAIN_RANK):
             rare_tensors.record(moved)
         return moved
 
@@ -76,6 +72,7 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args = tuple(argument for argument in args if argument is not _NOT_GIVEN)
     dtype = kwargs.get("dtype")
     for argument in args:
         dtype = argument if type(argument) is torch.dtype else dtype
@@ -87,7 +84,7 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
     elif _needs_its_device_named(tensor, args, kwargs):
         if not args:
             kwargs["device"] = tensor.device
-        elif not isinstance(args[0], str):
+        elif args[0] is None or isinstance(args[0], torch.dtype | type):
             args = (tensor.device, *args[args[0] is None :])
     if "memory_format" in kwargs:
         moved = channels_last.call(original, (tensor, *args), kwargs)

@@ -23,7 +23,7 @@ _TAKE_A_DTYPE = (
 )  # fmt: skip
 GIVE_A_DTYPE: dict[str, torch.dtype] = {
     **dict.fromkeys(("complex", "polar", "view_as_complex", "stft", "eig", "eigvals"), torch.complex64),
-    **{name: torch.complex64 for name in torch.fft.__all__ if name.endswith(("fft", "fft2", "fftn"))},
+    **{name: torch.complex64 for name in vars(torch.fft) if name.endswith(("fft", "fft2", "fftn"))},
     "float_power": torch.float64,
 }
 # A complex number, or a float64 scalar on the CPU, can give its dtype to the result of these.
@@ -83,7 +83,7 @@ def _expecting(original: Callable[..., Any], dtype: torch.dtype | None) -> Calla
             asked = dtype or kwargs.get("dtype") or (args[-1] if args and type(args[-1]) is dtype_type else None)
             if asked in WATCHED and any(map(on_card, (*args, *kwargs.values()))):
                 rare_tensors.expect(asked)
-        return original(*args, **kwargs)
+        return original(*args, **kwargs) if kwargs else original(*args)
 
     return expecting
 
@@ -92,7 +92,7 @@ def _recording(original: Callable[..., Any]) -> Callable[..., Any]:
     tensor_type = torch.Tensor
 
     def recording(*args: Any, **kwargs: Any) -> Any:
-        made = original(*args, **kwargs)
+        made = original(*args, **kwargs) if kwargs else original(*args)
         if type(made) is tensor_type and not in_function_mode() and (made.dtype in WATCHED or made.ndim > PLAIN_RANK):
             record(made)
         return made

@@ -57,7 +57,7 @@ def _register(edits: Edits) -> None:
 
 @functools.cache
 def _generic_kernels() -> list[tuple[Any, Callable[..., Any]]]:
-    names = dispatcher.names_with_a_kernel("aten", registry.AUTOGRAD)
+    names = {"matmul", *dispatcher.names_with_a_kernel("aten", registry.AUTOGRAD)}
     operators = [dispatcher.find(name) for name in names if not name.startswith(_LEFT_ALONE)]
     kernels = [(operator, registry.generic_kernel(operator, registry.AUTOGRAD)) for operator in operators]
     return [(operator, kernel) for operator, kernel in kernels if kernel and not dispatcher.out_names(operator)]
