@@ -1,9 +1,13 @@
 """What works by itself on the newest torch, and needs the layer's help on 2.5 to 2.8. CI runs this on every stack."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
+from npu_compat.core import routes
 from support import close, on_card
 
 
@@ -47,3 +51,25 @@ def test_or_in_place():
     mask = torch.tensor([True, False, False], device="cuda")
     mask |= torch.tensor([False, True, False], device="cuda")
     assert mask.tolist() == [True, True, False]
+
+
+def test_a_packed_fine_tuning_step():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.1, **sizes)
+    reference = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager")
+    options = {"attn_implementation": "flash_attention_2", "torch_dtype": torch.float16}
+    model = transformers.AutoModelForCausalLM.from_config(config, **options).cuda()
+    model.load_state_dict(reference.state_dict())
+    samples = [torch.randint(0, 64, (1, length)) for length in (7, 9)]
+    batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids[0].tolist()} for ids in samples])
+
+    expected = sum(reference(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in samples) / 14
+    loss = model(**{name: value.cuda() for name, value in batch.items()}, use_cache=False).loss
+    for each, its_loss in ((reference, expected), (model, loss)):
+        its_loss.backward()
+        torch.optim.SGD(each.parameters(), lr=1.0).step()
+    close(loss, expected, 2e-3)
+    for weight, wanted in zip(model.parameters(), reference.parameters(), strict=True):
+        close(weight, wanted, 2e-3)
+    assert routes.ATTENTION["npu_fusion_attention TND"]

@@ -9,6 +9,7 @@ from pathlib import Path
 HELPERS = Path(__file__).parent
 JOBS = HELPERS.with_name("jobs")
 REPOSITORY = HELPERS.parents[1]
+SLOWDOWN = 8 if os.uname().machine == "aarch64" else 1  # That stack may run under qemu.
 
 
 def on_card(*tensors):
@@ -69,7 +70,7 @@ def laptop_environment(**variables):
     return _with(environment, variables)
 
 
-def run(*command, env=None, cwd=None, status=0, timeout=300, **options):
+def run(*command, env=None, cwd=None, status=0, timeout=300 * SLOWDOWN, **options):
     """Runs a command, by default on the cards, and checks its exit status unless that is None."""
     done = subprocess.run(
         list(map(str, command)),
