@@ -162,7 +162,9 @@ def trains_as_the_plain_loop(dtype=torch.float32, **options):
 
 def resumes_with_the_same_losses():
     first = trains_as_the_plain_loop(torch.bfloat16)
-    dist_checkpointing.save(first.sharded_state(), sys.argv[1])
+    state = first.sharded_state()
+    del state["model"]["decoder.final_layernorm._extra_state"]  # A run without transformer_engine saves none.
+    dist_checkpointing.save(state, sys.argv[1])
     expected = [first.step() for _ in range(2)]
     second = Run(torch.bfloat16)
     loaded = dist_checkpointing.load(second.sharded_state(is_loading=True), sys.argv[1])

@@ -28,6 +28,13 @@ PATCHES: tuple[Patch, ...] = (
         since=_ANY,
     ),
     Patch(
+        "megatron-checkpoints",
+        "megatron.core.dist_checkpointing.serialization",
+        "integrations.megatron.checkpoints:apply",
+        "Megatron loads a distributed checkpoint that lacks the extra state of transformer_engine's norms.",
+        since=_ANY,
+    ),
+    Patch(
         "megatron-nvcc",
         "megatron.legacy.fused_kernels",
         "integrations.megatron.kernel_build:apply",

@@ -58,7 +58,7 @@ def withhold_from(packages: Collection[str], module: str) -> None:
     """
 
     class Withheld(ModuleType):
-        __getattr__ = staticmethod(absent_names(module))  # type: ignore[assignment]
+        __getattr__ = staticmethod(absent_names(module))  # type: ignore[assignment, misc]
 
         def __getattribute__(self, name: str) -> Any:
             package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
