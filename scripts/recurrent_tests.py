@@ -32,6 +32,7 @@ FILES = {
     "ops/triton/test_ssd",
 }
 REFERENCE = re.compile(r"naive_\w+|\w+_ref|assert_close|get_abs_err|get_err_ratio")
+SETTINGS = {"device": "cuda", "FLA_CACHE_MODE": types.SimpleNamespace(uses_default_config=lambda: False)}
 # These repeat one call thousands of times, or test the order of CUDA's atomic additions, or need 2 ** 31 elements.
 LEFT_OUT = re.compile("race_condition|deterministic|reproducible|large_batch|large_nt")
 
@@ -65,7 +66,7 @@ def lend(checkout, package, file):
             module = importlib.import_module(node.module)
         except ImportError:
             module = sys.modules[node.module] = types.ModuleType(node.module)
-        lent = {"device": "cuda", **references(checkout, node.module)}
+        lent = {**SETTINGS, **references(checkout, node.module)}
         for name in (alias.name for alias in node.names if not hasattr(module, alias.name)):
             setattr(module, name, lent.get(name, False if name.isupper() else lacking(f"{node.module}.{name}")))
 
@@ -86,7 +87,8 @@ class SmallSample(Sample):
         return [pairs for pairs in super()._choices(names, values) if self._is_short(dict(pairs))]
 
     def _is_short(self, case):
-        return max(case.get("T") or 0, *(case.get("cu_seqlens") or [0])) <= self._longest
+        lengths = [case.get("T") or 0, sum(case.get("lengths") or []), *(case.get("cu_seqlens") or [])]
+        return max(lengths) <= self._longest
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self):

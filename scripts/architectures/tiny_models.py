@@ -60,12 +60,13 @@ BY_MODEL_TYPE = {
     "inkling2_text": _INKLING,
     "inkling2_loop_text": _INKLING,
     "jamba": {"use_mamba_kernels": False},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    # Compat: transformers < 5.0. Its LFM2 convolves padding under eager attention, which is then no reference.
+    "lfm2": {} if IS_VERSION_4 else {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 8},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
-    "zamba": {"use_mamba_kernels": False, "num_hidden_layers": 8, "layers_block_type": None}
+    "zamba": {"use_mamba_kernels": False, "num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2}
     | {"attention_hidden_size": 128, "attention_head_dim": 32},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "hybrid_layer_ids": [1], "mamba_headdim": 16}
     | {"attention_hidden_size": 128, "attention_head_dim": 32},
