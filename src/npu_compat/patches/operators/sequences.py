@@ -70,7 +70,7 @@ def _padded_lstm(x: Tensor, is_padding: Tensor, state: list[Tensor], weights: Se
 
 
 def _padded_gru(x: Tensor, is_padding: Tensor, state: list[Tensor], weights: Sequence[Tensor], *rest: Any) -> Any:
-    return torch.gru(x, state[0], weights, *rest)[:1]
+    return torch.gru(x, state[0], list(weights), *rest)[:1]
 
 
 def _layers(
