@@ -263,6 +263,16 @@ def test_an_idle_expert_has_the_gradient_that_the_loop_gives_it(kind, use_reentr
     assert on_both(program, kind())
 
 
+def test_calls_that_wait_for_their_backward_keep_their_own_idle_experts():
+    def program(layer, x, chosen, share):
+        layer(x, chosen, share)  # This one's buffer for the counts is free again.
+        first, second = layer(x, chosen, share), layer(x, chosen - 1, share)
+        weights = list(layer.parameters())
+        return [grad for out in (first, second) for grad in torch.autograd.grad(out.sum(), weights, allow_unused=True)]
+
+    assert on_both(program, SkipsIdle())
+
+
 @pytest.mark.parametrize("register", [torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook])
 def test_a_gradient_hook_is_not_called_for_an_idle_expert(register):
     def program(layer, *arguments):

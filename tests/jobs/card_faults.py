@@ -173,7 +173,10 @@ def sweep(job, most):
     faults = [fault for call in range(1, clean["calls"] + 1) for fault in ((call, 0), (0, call))]
     outcomes = collections.defaultdict(list)
     is_sampled = most and job is not swallowing
-    for fault in random.Random(0).sample(faults, min(most, len(faults))) if is_sampled else faults:
+    # The last call always fails once, since that error is met while the step's graph is being freed.
+    if is_sampled:
+        faults = [*random.Random(0).sample(faults[:-1], min(most, len(faults)) - 1), faults[-1]]
+    for fault in faults:
         outcomes[in_a_child(job, *fault)["outcome"]].append(fault)
     return {"fused": sorted(each["kind"] for each in clean["fusions"].values() if each["fused"]), "outcomes": outcomes}
 

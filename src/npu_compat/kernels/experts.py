@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from npu_compat.kernels.checked import Fusion
 from npu_compat.kernels.precision import without_autocast
-from npu_compat.torch_internals import backward, capture, trial
+from npu_compat.torch_internals import backward, capture, mode_stacks, trial
 
 # From op-plugin's manual for npu_grouped_matmul.
 MAX_GROUPS, MAX_LISTED_WEIGHTS, INNER_LIMIT = 1024, 128, 65536
@@ -112,10 +113,23 @@ _gradient_of_weights = CheckedBackward(
 class HostCounts:
     """The number of rows of each expert. The copy to the host starts in forward, and backward reads it."""
 
+    # Buffers and events are reused, never freed. Freeing either goes through torch_npu's task queue, so after a failed
+    # launch the buffer's destructor would abort the process, and the event's would swallow the error.
+    _spare: ClassVar[dict[tuple[int, ...], list[tuple[Tensor, Any]]]] = {}
+
     def __init__(self, counts: Tensor) -> None:
-        self._copy = torch.empty(len(counts), dtype=counts.dtype, device="cpu", pin_memory=True)
-        self._copy.copy_(counts, non_blocking=True)
-        self._copied = torch.get_device_module(counts.device).current_stream(counts.device).record_event()
+        npu = torch.get_device_module(counts.device)
+        stream = npu.current_stream(counts.device)
+        spare = self._spare.setdefault((stream.device_index, stream.stream_id, len(counts)), [])
+        with mode_stacks.without_dispatch_modes():
+            try:
+                self._copy, self._copied = spare.pop()
+            except IndexError:
+                self._copy = torch.empty(len(counts), dtype=counts.dtype, device="cpu", pin_memory=True)
+                self._copied = npu.Event()
+            weakref.finalize(self, spare.append, (self._copy, self._copied))
+            self._copy.copy_(counts, non_blocking=True)
+        self._copied.record(stream)
 
     def read(self) -> list[int]:
         # The copy has usually ended long before. Waiting for it all the same would drain torch_npu's task queue.
