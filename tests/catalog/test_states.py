@@ -25,6 +25,13 @@ NOT_NEEDED_BY_RELEASE = {
     ("torch", "2.13."): {"out-dtype"},
     ("torch", "2.7."): {"grouped-mm"},
     ("transformers", "4."): {"transformers-experts", "transformers-int8-experts", "transformers-video"},
+    ("transformers", "4.53."): {
+        "qwen3-vl-experts",
+        "gpt-oss-experts",
+        "deepseek-v2-experts",
+        "transformers-fp8",
+        "transformers-paligemma",
+    },
     ("transformers", "5."): {
         "qwen3-vl-experts",
         "gpt-oss-experts",
@@ -32,7 +39,7 @@ NOT_NEEDED_BY_RELEASE = {
         "transformers-causal-mask",
         "transformers-paligemma",
     },
-    ("torchvision", ("0.22.", "0.23.", "0.24.", "0.25.")): {"torchvision-readers"},
+    ("torchvision", ("0.20.", "0.21.", "0.22.", "0.23.", "0.24.", "0.25.")): {"torchvision-readers"},
 }
 
 
