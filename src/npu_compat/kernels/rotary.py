@@ -123,8 +123,11 @@ def tables_from_matrices(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The tables that multiply each interleaved pair by its 2 x 2 matrix, which need not be a rotation."""
     if matrices.shape[-2:] != (2, 2):
         return matrices.new_empty(0), matrices.new_empty(0)  # `rotate` declines these.
-    a, b, c, d = matrices.flatten(-2).unbind(-1)  # The pair (x, y) becomes (a x + b y, c x + d y).
-    return join_pairs(a, d, interleaved=True), join_pairs(-b, c, interleaved=True)
+    # The matrix [[a, b], [c, d]] makes (a x + b y, c x + d y) of (x, y). So cos is (a, d) and sin is (-b, c).
+    both = torch.stack([matrices.diagonal(0, -2, -1), matrices.flatten(-2)[..., 1:3]])
+    both[1, ..., 0].neg_()
+    cos, sin = both.flatten(-2).unbind(0)
+    return cos, sin
 
 
 def _has_operator(interleaved: bool) -> bool:
