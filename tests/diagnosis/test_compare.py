@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_compat.core.edits import Edits
-from npu_compat.diagnosis import compare
+from npu_compat.core.settings import COMPARE_FILE
 from npu_compat.diagnosis.compare import reference, results, rounding, sampler
 from npu_compat.torch_internals import dispatcher, registry
 from support import cli, laptop_environment
@@ -28,7 +28,7 @@ def comparing(tmp_path):
 
     @contextlib.contextmanager
     def inside():
-        path, edits, found = results.variables_for_run(str(tmp_path / "found.json"))[compare.VARIABLE], Edits(), {}
+        path, edits, found = results.variables_for_run(str(tmp_path / "found.json"))[COMPARE_FILE], Edits(), {}
         sampler.Sampler(results.Results(path)).start(edits)
         try:
             yield found

@@ -14,7 +14,7 @@ from typing import Any
 from npu_compat.cli import output
 from npu_compat.core import hardware
 from npu_compat.core.hardware import DEFAULT_EMULATED_CARDS
-from npu_compat.diagnosis import compare
+from npu_compat.core.settings import COMPARE_FILE
 from npu_compat.diagnosis.compare import results
 from npu_compat.diagnosis.report import files
 from npu_compat.processes.startup import environment_with_layer
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
             environment.update({} if path is None else writer.variables_for_run(path))
     except ValueError as error:
         return output.could_not_run(error)
-    comparison = None if options.compare is None else environment[compare.VARIABLE]
+    comparison = None if options.compare is None else environment[COMPARE_FILE]
     command = _resolve(words, environment)
     try:
         if options.emulate is None:

@@ -6,6 +6,10 @@ import os
 import sys
 from collections.abc import Mapping
 
+REPORT_FILE = "NPU_COMPAT_REPORT"
+# `npu-compat run --compare` passes its file's path to the job's processes in this variable. Users do not set it.
+COMPARE_FILE = "_NPU_COMPAT_COMPARE"
+
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 

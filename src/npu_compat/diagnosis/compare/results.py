@@ -11,7 +11,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from npu_compat.diagnosis.compare import VARIABLE
+from npu_compat.core.settings import COMPARE_FILE
 from npu_compat.diagnosis.report import files
 
 _VERSION = 1
@@ -24,7 +24,7 @@ def variables_for_run(path: str) -> dict[str, str]:
     if files.is_stream(path):
         raise ValueError(f"--compare needs a regular file, which the job's processes read and add to, not {path}")
     files.replace(path, _text({"version": _VERSION, "compared": 0, "mismatches": [], "not_compared": []}))
-    return {VARIABLE: path}
+    return {COMPARE_FILE: path}
 
 
 def _text(document: dict[str, Any]) -> str:

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
+from npu_compat.core.settings import REPORT_FILE
 from npu_compat.core.table import Conflict, Skip
-
-VARIABLE = "NPU_COMPAT_REPORT"
 
 
 def _require_variable() -> None:
-    if not os.environ.get(VARIABLE):
-        raise Skip(f"{VARIABLE} is not set")
+    if not os.environ.get(REPORT_FILE):
+        raise Skip(f"{REPORT_FILE} is not set")
 
 
 def keep_in_file(edits: Edits, report: Callable[[], dict[str, Any]]) -> None:
@@ -22,9 +21,9 @@ def keep_in_file(edits: Edits, report: Callable[[], dict[str, Any]]) -> None:
     from npu_compat.diagnosis.report import files, recorder
 
     try:
-        place = files.Place(os.environ[VARIABLE])
+        place = files.Place(os.environ[REPORT_FILE])
     except ValueError as error:
-        raise Conflict(f"{VARIABLE}: {error}") from None
+        raise Conflict(f"{REPORT_FILE}: {error}") from None
     for name, value in place.variables_for_children().items():
         edits.set_item(os.environ, name, value)
     recorder.Recorder(place, report).start(edits)

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Any
 
-from npu_compat.diagnosis.report import VARIABLE
+from npu_compat.core.settings import REPORT_FILE
 
 # This holds the time when the run began, then "child" below the run's first process. Users do not set it.
 _RUN_VARIABLE = "_NPU_COMPAT_REPORT_RUN"
@@ -52,7 +52,7 @@ def _beside(path: str, ending: str) -> str:
 
 def variables_for_run(path: str) -> dict[str, str]:
     """The variables that make a command and all it starts one run. Raises ValueError if `path` cannot be written."""
-    return {VARIABLE: checked(path), _RUN_VARIABLE: repr(time.time())}
+    return {REPORT_FILE: checked(path), _RUN_VARIABLE: repr(time.time())}
 
 
 def current_rank() -> int | None:
@@ -78,7 +78,7 @@ class Place:
         self._claimed: tuple[int | None, str] | None = None
 
     def variables_for_children(self) -> dict[str, str]:
-        return {VARIABLE: self._requested, _RUN_VARIABLE: f"{self._began!r} child"}
+        return {REPORT_FILE: self._requested, _RUN_VARIABLE: f"{self._began!r} child"}
 
     def enter_forked_child(self) -> None:
         self._is_child, self._claimed = True, None
