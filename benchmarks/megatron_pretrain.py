@@ -6,6 +6,7 @@ The checkout needs Triton and pybind11. The flags give only the model, the data 
 from one checkpoint, which is saved under yet another parallelism. The exit status is 1 if a case fails.
 """
 
+import contextlib
 import os
 import re
 import signal
@@ -45,6 +46,16 @@ CASES = {
 TOKENS = torch.randint(1, 4, (300 * LENGTH,), generator=torch.Generator().manual_seed(0)).cumsum(0) % 61
 
 
+def kill_descendants(process):
+    """The ranks start processes of their own to write checkpoints, and those would outlive them."""
+    for thread in Path(f"/proc/{process}/task").glob("*"):
+        with contextlib.suppress(OSError):  # A process may end meanwhile.
+            for child in map(int, (thread / "children").read_text().split()):
+                os.kill(child, signal.SIGSTOP)
+                kill_descendants(child)
+                os.kill(child, signal.SIGKILL)
+
+
 def pretrain(folder, flags, ranks=2, kill_after=None):
     """The loss of each step, by its number."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
@@ -59,8 +70,7 @@ def pretrain(folder, flags, ranks=2, kill_after=None):
             if match := re.search(r"iteration +(\d+)/.*lm loss: (\S+)", line):
                 losses[int(match[1])] = float(match[2])
                 if int(match[1]) == kill_after:
-                    for rank in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split():
-                        os.kill(int(rank), signal.SIGKILL)
+                    kill_descendants(job.pid)
     if job.returncode and kill_after not in losses:
         sys.exit("".join(lines[-120:]))
     # Newer releases log a run's second step as the mean of its first two.
