@@ -209,7 +209,7 @@ def test_copies_and_pickles_hold_nothing_of_ours(twins):
     assert vars(ours.norm).keys() == vars(theirs.norm).keys()
     assert list(ours.state_dict()) == list(theirs.state_dict())
     saved = pickle.dumps((ours, ours.norm.forward, fusion_support.apply_rotary))
-    assert b"fusion.definition" not in saved
+    assert b"npu_compat" not in saved
     for twin in (copy.deepcopy(ours), pickle.loads(saved)[0]):
         assert same_as_on_cpu(theirs, ours=twin) == ONE_OF_EACH
 
@@ -225,7 +225,7 @@ def test_a_class_that_is_pickled_by_value(x):
     norm = Norm().cuda()
     expected = norm(x.cuda())
     saved = cloudpickle.dumps(norm)
-    assert b"npu_compat.patches" not in saved
+    assert b"npu_compat.fusion" not in saved
     close(pickle.loads(saved)(x.cuda()), expected)
 
 

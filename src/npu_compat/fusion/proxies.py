@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,9 +13,8 @@ from npu_compat.fusion import allowed
 from npu_compat.fusion.allowed import Refusal
 from npu_compat.fusion.graph import Node
 
-if TYPE_CHECKING:
-    from npu_compat.fusion.tracer import Tracer
-
+Tracer = Any
+"""A `tracer.Tracer`. That module imports this one."""
 UNKNOWN: Any = object()
 """The example of a tensor in a trace that runs no operator."""
 

@@ -58,7 +58,7 @@ class Recorder:
         elif example is not UNKNOWN and type(example) not in (int, bool, torch.device, tuple, list):
             raise Refusal(f"it computes a {type(example).__name__} from a shape or a tensor")
         self.graph.nodes.append(node)
-        proxy = ValueProxy(self, node, example)  # type: ignore[arg-type]
+        proxy = ValueProxy(self, node, example)
         return self._parts_of(proxy) if type(example) in (tuple, list) else proxy
 
     def _check(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -106,7 +106,7 @@ class Recorder:
             self.graph.nodes.append(fits)
             self.graph.require(fits, "{}")
             result = joined.to(blank.dtype)
-            ValueProxy.__init__(target, self, result.__node__, result.__example__)  # type: ignore[arg-type]
+            ValueProxy.__init__(target, self, result.__node__, result.__example__)
 
 
 def _can_replace(joined: Tensor, like: Tensor) -> bool:
