@@ -27,6 +27,7 @@ def faults(row):
 def test_what_was_wrong_is_right_or_loud(entry):
     row = sweep.examine(*entry)
     assert "no reference" not in row and not faults(row)
+    assert row["npu_fused"].get("packed", ("right",))[0] in ("right", "refused")  # Never wrong with a mere notice.
 
 
 def test_a_seeded_sample_is_right_or_loud():

@@ -9,6 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.emulator import counters
 from npu_compat.integrations.transformers.attention import model_call
 from support import close
@@ -182,7 +183,8 @@ def recurrent():
     edits.undo()
 
 
-@pytest.mark.parametrize("name", ["npu_fused", "flash_attention_2", "sdpa"])
+# Before torch 2.6, the mask that transformers 4 builds for sdpa does not keep samples apart.
+@pytest.mark.parametrize("name", ["npu_fused", "flash_attention_2"] + ([] if predates("torch", (2, 6)) else ["sdpa"]))
 def test_recurrent_layers_are_told_of_the_samples(recurrent, name):
     model, seen = recurrent(name)
     model.train().gradient_checkpointing_enable({"use_reentrant": True})

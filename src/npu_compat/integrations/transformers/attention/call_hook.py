@@ -12,6 +12,7 @@ import torch
 from npu_compat.attention import tracing
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.integrations.transformers.attention import FLASH, FUSED, mixing, model_call
 from npu_compat.integrations.transformers.attention.model_call import TRACED, ModelCall
 from npu_compat.torch_internals import compiler
@@ -35,7 +36,9 @@ def install(edits: Edits, model_class: Any) -> None:
 
     edits.set(model_class, "__call__", __call__)
     masking = sys.modules.get("transformers.masking_utils")
-    if hasattr(masking, "find_packed_sequence_indices"):
+    # Compat: torch < 2.6. There transformers 4 finds the packed samples, and then leaves them out of its mask.
+    ignores_samples = predates("torch", (2, 6)) and predates("transformers", (5, 0))
+    if hasattr(masking, "find_packed_sequence_indices") and not ignores_samples:
         edits.wrap(masking, "_preprocess_mask_arguments", _noting_the_samples)
 
 

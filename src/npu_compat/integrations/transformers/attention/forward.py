@@ -56,7 +56,8 @@ def attend(layer: object, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
     if q.shape[0] == 1 and k.shape[0] > 1:  # Learned queries, shared by the batch.
         q = q.expand(k.shape[0], -1, -1, -1)
     q, k, v = checks.inputs(q, k, v, "BNSD")
-    scoring = checks.scoring(q, "BNSD", len(q), **{ours: arguments.get(theirs) for ours, theirs in _SCORING.items()})
+    options: dict[str, Any] = {ours: arguments.get(theirs) for ours, theirs in _SCORING.items()}
+    scoring = checks.scoring(q, "BNSD", len(q), **options)
     if arguments.get("deterministic") and q.requires_grad and not torch.are_deterministic_algorithms_enabled():
         routes.fallback(
             "changed",

@@ -53,6 +53,7 @@ def check_in_graph(call: ModelCall) -> Tensor | None:
     model = call.model
     if not call.may_be_packed or len([part for part in model.modules() if isinstance(part, PreTrainedModel)]) > 1:
         return None
+    why: str | None
     if model_call.asks_for_boundaries(model.config):
         why, is_strict = "its recurrent layers cannot read the boundaries in one compiled graph", True
     else:
