@@ -188,6 +188,8 @@ def recurrent():
 def test_recurrent_layers_are_told_of_the_samples(recurrent, name):
     model, seen = recurrent(name)
     model.train().gradient_checkpointing_enable({"use_reentrant": True})
+    together(model, [16], use_cache=False).sum().backward()  # The first-call checks of the fusions wait too.
+    seen.clear()
     counters().reset()
     logits = model(text(2).cuda(), position_ids=positions([7, 9], [16]).cuda(), use_cache=False).logits
     logits.sum().backward()
