@@ -16,7 +16,7 @@ pytestmark = pytest.mark.xdist_group("card_faults")
 
 CARD = torch.device("cuda", 1)
 FUSED = {"dense": 2, "rotary": 1, "experts": 5}  # The entries that each job leaves in the run report.
-# With this variable set, every call is failed in turn, which takes most of an hour.
+# With this variable set, every call is failed in turn, which takes about nine minutes of CPU time.
 WHOLE_SWEEP = bool(os.environ.get("NPU_COMPAT_TEST_ALL_FAULTS"))
 
 
