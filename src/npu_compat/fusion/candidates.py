@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as module_globals
 
@@ -49,6 +50,8 @@ def _again_at_first_instance(edits: Edits, find: Callable[[type[nn.Module]], Non
         find(cls)
 
     def on_registration(module: nn.Module, name: str, value: object) -> None:
+        if torch.compiler.is_compiling():  # Slicing a ModuleList registers modules, and dynamo cannot trace this hook.
+            return
         for cls in type(module).__mro__ + type(value).__mro__:  # A child may have no parameters of its own.
             if id(cls) in waiting:
                 waiting.discard(id(cls))
