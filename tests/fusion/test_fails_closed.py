@@ -309,6 +309,16 @@ def test_a_norm_that_cannot_recover_its_input_says_so():
     gradients_of(norm, x, "input result")
 
 
+def test_trust_in_one_model_is_not_lent_to_the_next():
+    x = torch.randn(4, WIDTH).bfloat16()
+    first = fresh_norm().bfloat16().cuda()
+    gradients_of(first, x, "")
+    actual, expected = (
+        gradients_of(norm, x.clone(), "input result")[0] for norm in (copy.deepcopy(first), first.cpu())
+    )
+    close(actual, expected, 0.1)
+
+
 def test_a_norm_trains_on_features_from_inference_mode():
     norm = fresh_norm().cuda()
     for _ in range(2):

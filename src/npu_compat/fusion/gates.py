@@ -99,7 +99,7 @@ class _Rewriter:
         uses = _mentions([block[end]], target.id, ast.Load)
         if len(uses) != 1 or not self._is_dead_after(block[end], target.id):
             return
-        product: Any = next((n for n in ast.walk(block[end]) if _is_product(n) and uses[0] in (n.left, n.right)), None)
+        product = next((n for n in _walk([block[end]]) if _is_product(n) and uses[0] in (n.left, n.right)), None)
         # A store to an attribute or an item could write to the gate.
         targets = [each for statement in block[at + 1 : end] for each in getattr(statement, "targets", ())]
         if product is None or not all(isinstance(each, ast.Name) for each in targets):

@@ -20,7 +20,7 @@ class Source:
         self._code, self._imported = code, imported
         self.is_current = self._compiled(definition) == code
         body = definition.body
-        self.body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
+        self.body: list[ast.stmt] = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
 
     def recompiled(self, more_parameters: list[str]) -> CodeType:
         """The code of `body` as it is now. It takes the flat arguments of a stub, and then the further ones."""

@@ -39,6 +39,7 @@ def normalize(
         return None
     # The operator computes in float32, and rounds once to the dtype of its input.
     rows = x if x.dtype is dtype else cast(x, torch.float32)
+    given_weight = weight
     if weight is None:
         weight = rows.new_ones(rows.shape[-1])
     elif weight.dtype is not rows.dtype:
@@ -51,7 +52,7 @@ def normalize(
     elif writes is None or (x.dtype is torch.float32 and x.requires_grad):  # The plain formula saves such an x too.
         result = _RmsNorm.apply(rows, weight, eps, None)
     else:
-        watch = WriteWatch(writes, rows, weight)
+        watch = WriteWatch(writes, writes.owner_of(given_weight), rows, weight)
         result = _RmsNorm.apply(*watch.to_save(rows, weight), eps, watch)
     if has_other_rank:
         result = result.view(x.shape)

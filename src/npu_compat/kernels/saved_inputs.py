@@ -10,17 +10,34 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from npu_compat.kernels import checked
 from npu_compat.torch_internals import mode_stacks, torch_private
 
 _NO_MEMORY = torch.empty(0, device="cpu")
+_MOST_OWNERS = 4096
 
 
 class WriteHistory:
-    """What the backward passes of one definition have found."""
+    """What the backward passes of one definition have found. Each model must earn the trust for itself."""
 
-    has_finished = has_written = False
+    def __init__(self) -> None:
+        self.has_written = False
+        self._finished: dict[int | None, StorageWeakRef | None] = {}
+
+    @staticmethod
+    def owner_of(weight: Tensor | None) -> StorageWeakRef | None:
+        """A model is known by its weight's storage. A weak reference to the weight would forbid ``swap_tensors``."""
+        return StorageWeakRef(weight.untyped_storage()) if isinstance(weight, torch.nn.Parameter) else None
+
+    def trusts(self, owner: StorageWeakRef | None) -> bool:
+        return not self.has_written and (owner and owner.cdata) in self._finished
+
+    def finish(self, owner: StorageWeakRef | None) -> None:
+        if len(self._finished) >= _MOST_OWNERS:  # ZeRO-3 gives a weight new storage in every step.
+            self._finished.clear()
+        self._finished.setdefault(owner and owner.cdata, owner)  # The reference keeps that address from being reused.
 
 
 class _VersionProbe:
@@ -39,8 +56,8 @@ class _VersionProbe:
 class WriteWatch:
     """Follows x and the weight of one call from the forward pass to the backward pass."""
 
-    def __init__(self, history: WriteHistory, x: Tensor, weight: Tensor) -> None:
-        is_trusted = history.has_finished and not history.has_written
+    def __init__(self, history: WriteHistory, owner: StorageWeakRef | None, x: Tensor, weight: Tensor) -> None:
+        self._owner, is_trusted = owner, history.trusts(owner)
         # A recomputation always copies, since the forward pass that it repeats may have relied on a copy.
         self._copies = not is_trusted or x.is_inference() or torch_private.is_in_backward()
         self._copies_weight = not is_trusted or weight.is_inference()
@@ -66,5 +83,5 @@ class WriteWatch:
         is_written = self._x.is_written()
         if is_written or self._weight.is_written():
             self._history.has_written = True
-        self._history.has_finished = True
+        self._history.finish(self._owner)
         return is_written and not self._copies
