@@ -283,7 +283,7 @@ def generate(seed):
     return source, dtype, steps
 
 
-def run(seed, is_fused):
+def run(seed, is_fused, checkpoints=True):
     """What the program observes, as pairs of a label and a value, and how often each fused operator ran."""
     source, dtype, steps = generate(seed)
     home = types.ModuleType(f"generated_{seed}_{is_fused}")
@@ -303,6 +303,8 @@ def run(seed, is_fused):
         # The layer does not look into classes that claim to be its own.
         space.update(HOME=home.__name__ if is_fused else "npu_compat.unfused", undo=undo, patch=patch)
         exec(compile(source, filename, "exec"), space)
+        if not checkpoints:
+            space["checkpoint"] = lambda function, *args, use_reentrant: function(*args)
         torch.manual_seed(seed)
         space["model"] = space["Block"]().to("cuda", dtype)
         counters().reset()
@@ -344,6 +346,10 @@ def differs(actual, expected, tolerance):
     return not (actual - expected).norm() <= tolerance * expected.norm() + tolerance / 100
 
 
+def is_forbidden_write(value):
+    return isinstance(value, Exception) and "inplace" in str(value).lower().replace("-", "")
+
+
 def check(seed):
     """The first difference between the two runs or None, and the fused run's launches."""
     with warnings.catch_warnings(record=True) as heard:
@@ -354,12 +360,15 @@ def check(seed):
     is_rounded = dtype is torch.bfloat16 or any("autocast" in call for _, call, *_ in steps)
     for (label, expected), (our_label, actual) in zip(theirs, ours, strict=False):
         # Fused code may accept a write in place at which autograd stops the user's own code.
-        if isinstance(expected, Exception) and "inplace" in str(expected).lower().replace("-", ""):
+        if is_forbidden_write(expected):
             break
         if isinstance(expected, Exception) or isinstance(actual, Exception):
             if (label, type(expected)) != (our_label, type(actual)):
                 return f"{our_label}: {str(actual)[:200]} in place of {label}: {str(expected)[:200]}", launches
         elif label != our_label or differs(actual, expected, 0.15 if is_rounded else 1e-3):
+            # Under checkpointing autograd misses such a write, and gives the user's own code a wrong gradient.
+            if "gradient" in label and is_forbidden_write(run(seed, is_fused=False, checkpoints=False)[0][-1][1]):
+                break
             return f"{label} differs", launches
     switched_off = [str(each.message) for each in heard if "switched off" in str(each.message)]
     return next(iter(switched_off), None), launches
