@@ -54,9 +54,9 @@ def serve(edits: Edits, modeling: ModuleType) -> bool:
     for cls in list(namespace.values()):
         if not (isinstance(cls, type) and cls.__module__ == modeling.__name__ and "forward" in vars(cls)):
             continue
-        if hasattr(cls.forward, "_npu_compat_route"):
+        if hasattr(vars(cls)["forward"], "_npu_compat_route"):
             is_served = True
-        elif "cuda_kernels_forward" in vars(cls) or _DELTA_KERNELS.keys() <= set(_names_in(cls.forward)):
+        elif "cuda_kernels_forward" in vars(cls) or _DELTA_KERNELS.keys() <= set(_names_in(vars(cls)["forward"])):
             edits.wrap(cls, "forward", lambda original, cls=cls: _routed(edits, namespace, cls, original))  # type: ignore[misc]
             _drop_advice_to_install(edits, logging.getLogger(modeling.__name__))
             is_served = True
