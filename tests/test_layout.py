@@ -1,6 +1,8 @@
 """The rules of docs/architecture.md that a reader of one file cannot see."""
 
 import ast
+import functools
+import graphlib
 import importlib.util
 import re
 
@@ -25,7 +27,12 @@ def area_of(file):
     return "__main__" if file.name == "__main__.py" else file.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
+@functools.cache
 def dotted_names(file):
+    return list(_dotted_names(file))
+
+
+def _dotted_names(file):
     """What the file imports, and each chain of attributes in it."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import):
@@ -50,6 +57,23 @@ def test_imports_point_one_way(area):
     files = [file for file in FILES if area_of(file) == area]
     assert files
     assert {file.name: wrong for file in files if (wrong := areas_used_by(file) - allowed)} == {}
+
+
+def module_of(file):
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """An import inside a function counts too, since that is how a circle is usually hidden."""
+    modules = {module_of(file): file for file in FILES}
+
+    def home_of(name):
+        while name and name not in modules:
+            name = name.rpartition(".")[0]
+        return name
+
+    graph = {module: set(map(home_of, dotted_names(file))) - {"", module} for module, file in modules.items()}
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_every_area_has_a_place_in_that_order():

@@ -17,6 +17,15 @@ float64-reductions flash-attn attention-boundaries transformers-finds-flash tran
 transformers-attention transformers-paligemma torchcodec decord torchvision-readers transformers-video
 transformers-fp8 transformers-int8-experts explain-errors explain-child-errors run-report run-report-operators
 """
+PATCHES_OF_0_2 = """
+hccl-ports streams cuda-version cuda-runtime-errors autocast-rules tf32 transformer-layers portable-files gather gloo
+users-line quiet-warnings environment-log pooling-indices packed-sequences missing-kernels out-dtype graphs
+generate-in-graph torch-function xformers sdpa attention-operators sdpa-dtensor-inference sdpa-jagged jagged-tensors
+flex-attention diffusers-xformers fused-norm fused-rotary fused-mlp chunked-loss transformers-sdpa
+transformers-causal-mask liger grouped-mm expert-loops transformers-experts qwen3-vl-experts gpt-oss-experts
+deepseek-v2-experts bitsandbytes-paged bitsandbytes-8bit-update torchvision-operators torchvision-jpeg
+explain-notebook-errors run-compare
+"""
 CHECKS_OF_0_1 = """
 layer.patches matmul.float32 matmul.float16 matmul.bfloat16 amp.autocast amp.gradscaler attention.full
 attention.causal attention.rows_without_keys attention.window attention.packed attention.many_samples
@@ -33,7 +42,7 @@ bench.matmul_speed bench.attention_speed bench.all_reduce_speed
 
 
 def test_every_released_patch_can_still_be_named():
-    assert set(PATCHES_OF_0_1.split()) - {patch.name for patch in catalog.PATCHES} == set()
+    assert set((PATCHES_OF_0_1 + PATCHES_OF_0_2).split()) - {patch.name for patch in catalog.PATCHES} == set()
 
 
 def test_every_released_check_can_still_be_chosen():
