@@ -19,7 +19,7 @@ STACK = f"For torch_npu {torch_npu.__version__.partition('+')[0]}."
 INTRODUCTION = f"""# Operators that leave the card
 
 These ATen operators run on the CPU: the job waits for the card, and the data is copied both ways. The
-[run report](diagnosis.md) counts each such call. [Operators](operators.md) explains the rest.
+[run report](diagnosis.md) counts each such call. [Speed and fallbacks](speed.md#operators) explains the rest.
 
 {STACK} `scripts/cpu_operators.py` writes this page."""
 

@@ -3,7 +3,12 @@
     git clone --branch v2.8.3 https://github.com/Dao-AILab/flash-attention
     npu-compat run --emulate -- python scripts/flash_attn_tests.py flash-attention
 
-Nothing in the checkout is built or changed. Other arguments go to pytest. docs/flash-attn.md explains each adjustment.
+Nothing in the checkout is built or changed. Other arguments go to pytest.
+
+For each test function it draws up to 100 cases whose sequence lengths and hidden size are at most 256. It lends the
+stand-in three helpers that only the tests use, and divides the loss test's vocabularies by 1,000. It makes
+`normalize_flash_attn_S` return its input, since our probabilities are normalised already. It leaves out the test of
+race conditions and the count of Triton compilations.
 """
 
 import argparse

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from npu_compat import catalog
+from npu_compat.core import packages
 from npu_compat.patches.cuda import api
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
@@ -31,6 +32,17 @@ def patch_tables():
         yield ""
 
 
+def package_tables():
+    yield '## What each package is told\n\nMost code is [told "CUDA"](porting.md#who-is-told-cuda).\n'
+    for heading, reasons in (
+        ("Told the truth", packages.NATIVE_BY_DEFAULT),
+        ("Not told of the NPU", packages.CUDA_ONLY),
+    ):
+        yield f"| {heading} | Why |\n|---|---|"
+        yield from (f"| `{name}` | {reason} |" for name, reason in reasons.items())
+        yield ""
+
+
 def cuda_names():
     entries = list(api.entries())
     yield f"## Names in `torch.cuda`\n\nFor torch {torch.__version__.partition('+')[0]}."
@@ -41,7 +53,7 @@ def cuda_names():
 
 
 def page():
-    return "\n".join([INTRODUCTION, *patch_tables(), *cuda_names(), ""])
+    return "\n".join([INTRODUCTION, *patch_tables(), *package_tables(), *cuda_names(), ""])
 
 
 if __name__ == "__main__":

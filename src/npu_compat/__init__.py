@@ -17,7 +17,7 @@ from npu_compat.core.routes import FallbackWarning
 from npu_compat.core.settings import is_our_own_command as _is_our_own_command
 
 __all__ = ["FallbackWarning", "__version__", "activate", "deactivate", "report", "status"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The commands inspect the machine as it is, and must start even where the layer cannot.
 if not _is_our_own_command():

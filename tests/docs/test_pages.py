@@ -11,7 +11,7 @@ from npu_compat import cli
 from npu_compat.ascend import releases
 from support import REPOSITORY, run, torchrun
 
-PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md"), REPOSITORY / "benchmarks/README.md"])
 
 
 def blocks(language):

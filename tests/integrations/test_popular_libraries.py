@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from npu_compat.core.import_watch import is_installed
-from npu_compat.core.packages import NATIVE_BY_DEFAULT
-from support import REPOSITORY, card_environment, python
+from support import card_environment, python
 
 APART = Path(sys.prefix, "popular")  # scripts/setup.sh fills this folder on torch 2.10.
 # These are the modules that ask about CUDA as they are imported.
@@ -64,8 +63,3 @@ def test_none_fails_to_import_because_of_the_layer():
 def test_who_is_told_cuda(module, told_cuda):
     space = {"__name__": module, "torch": torch, "x": torch.ones(1, device="cuda")}
     assert eval("torch.cuda.is_available(), x.is_cuda, x.device.type == 'cuda'", space) == (told_cuda,) * 3
-
-
-def test_the_manual_gives_each_packages_reason():
-    page = (REPOSITORY / "docs" / "libraries.md").read_text()
-    assert [name for name, reason in NATIVE_BY_DEFAULT.items() if f"| `{name}` | {reason} |" not in page] == []

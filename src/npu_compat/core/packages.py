@@ -1,7 +1,9 @@
 """The packages that are told the truth about the card, each with its reason. All others are told "CUDA".
 
 A package belongs here if it has an Ascend path of its own, or if "CUDA" makes it load CUDA binaries.
-docs/libraries.md also gives the reasons for the common packages that are left out.
+Some common packages are left out on purpose. Lightning and LeRobot would train on the CPU, timm's scripts assert that
+CUDA is available, kornia chooses autocast by it, and torchtune packs samples only on CUDA. LLaMA-Factory and torchtitan
+take their device from transformers or torch, and so find the NPU either way.
 """
 
 NATIVE_BY_DEFAULT = {
