@@ -57,7 +57,9 @@ recording.finalize()
 for backend in (None, "pyav"):
     dataset = LeRobotDataset("local/bars", "bars", delta_timestamps={{camera: [-1 / 30, 0]}}, video_backend=backend)
     assert dataset.video_backend == (backend or "torchcodec")
-    assert numbers_of(dataset[13][camera] * 255) == [12, 13]  # The workers inherit the decoder that this caches.
+    # torchvision's own reader, up to 0.25, would leave PyAV with threads that a forked worker waits for in vain.
+    if backend is None or npu_compat.status()["patches"]["torchvision-readers"]["state"] == "applied":
+        assert numbers_of(dataset[13][camera] * 255) == [12, 13]  # The workers inherit the decoder that this caches.
     seen = []
     for batch in torch.utils.data.DataLoader(dataset, batch_size=4, shuffle=True, num_workers=2, timeout=100):
         assert numbers_of(batch[camera][:, 1] * 255) == batch["index"].tolist()
