@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from npu_compat.emulator import counters
 from support import close
@@ -142,6 +143,16 @@ def is_grouped_and_agrees(source, on_disk=None):
 def test_a_loop_with_one_change_runs_as_it_is_written(change):
     assert change[0] in BLOCK
     assert not is_grouped_and_agrees(edited([change]))
+
+
+def test_an_experts_hook_may_be_gone_before_a_checkpoint_is_recomputed():
+    block, _ = defined(BLOCK, nn.Module)
+    block.gate, block.experts, block.num_experts = nn.Linear(8, 4), nn.ModuleList(Expert() for _ in range(4)), 4
+    block, x = block.cuda(), torch.randn(4, 8, device="cuda", requires_grad=True)
+    expected = block(x)
+    with block.experts[0].register_forward_hook(lambda *_: None):
+        out = checkpoint(block, x, use_reentrant=False)
+    close(*(torch.autograd.grad(each.sum(), x)[0] for each in (out, expected)))
 
 
 @settings(max_examples=20)

@@ -1,5 +1,6 @@
 """Fusion is on by default, so everything that works on a module must still work, and give the same result."""
 
+import contextlib
 import copy
 import inspect
 import io
@@ -303,6 +304,25 @@ def test_the_first_call_may_be_inside_a_checkpoint(kind, x):
     assert entry(Norm)["fused"] and entry(MLP)["fused"]
     for actual, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
         close(actual.grad, expected.grad)
+
+
+class Passing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("watcher", [Passing, lambda: nn.modules.module.register_module_forward_hook(lambda *_: None)])
+def test_a_watcher_may_be_gone_before_a_checkpoint_is_recomputed(watcher, twins, x):
+    for model, given in zip(twins, (x, x.cuda()), strict=True):
+        for contexts in ([contextlib.nullcontext, watcher], [contextlib.nullcontext]):
+            loss = 0
+            for context in contexts:
+                with context():
+                    loss = loss + checkpoint.checkpoint(model, given, use_reentrant=False).square().mean()
+            loss.backward()
+    for expected, actual in zip(*(model.parameters() for model in twins), strict=True):
+        close(actual.grad, expected.grad, 1e-3)
+    assert fused_calls(twins[1], x.cuda()) == ONE_OF_EACH
 
 
 def test_a_tensor_subclass_keeps_the_original_code(twins, x):

@@ -16,7 +16,7 @@ from npu_compat.fusion.kinds import GATED_MLP
 from npu_compat.kernels import DTYPES, is_plain
 from npu_compat.kernels import activation as kernels
 from npu_compat.kernels.checked import DECLINED, Fusion, record_unfused
-from npu_compat.torch_internals import mode_stacks
+from npu_compat.torch_internals import mode_stacks, recomputation
 from npu_compat.torch_internals.module_hooks import is_hooked
 
 
@@ -45,6 +45,8 @@ class Site:
         if is_compiling() or not (is_tensor and gate.dtype in DTYPES and gate.get_device() >= 0 and not gate.is_nested):
             return activation(gate, **self._keywords)
         name = self._name_of(activation)
+        if isinstance(activation, nn.Module) and recomputation.is_or_was_watched(activation, name is None):
+            name = None
         if name is None:
             record_unfused(self._name, GATED_MLP, "its activation has hooks, or is not a plain SiLU or GELU")
             return activation(gate, **self._keywords)

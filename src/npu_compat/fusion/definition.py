@@ -26,5 +26,6 @@ class Definition:
         self.code, self.kind, self.name = code, kind, name
         self.variants: tuple[Variant, ...] = ()
         self.inconclusive_checks = self.refused_shapes = 0
+        self.was_intercepted = False
         self.integers: dict[str, int | None] = {}
         """The first value of each integer argument, or None once it has had another."""

@@ -13,7 +13,7 @@ from npu_compat.fusion.definition import MOST_VARIANTS, Definition, Served
 from npu_compat.fusion.kinds import ENABLED, GATED_MLP
 from npu_compat.kernels import checked
 from npu_compat.kernels.checked import SUSPENSIONS
-from npu_compat.torch_internals import capture, mode_stacks
+from npu_compat.torch_internals import capture, mode_stacks, recomputation
 from npu_compat.torch_internals.mode_stacks import count_function_modes
 from npu_compat.torch_internals.modes import is_transformed
 
@@ -26,15 +26,22 @@ def serve(label: tuple[str, str], function: FunctionType, arguments: tuple[Any, 
         return None
     if is_transformed() or (SUSPENSIONS and checked.is_suspended()):
         return None
-    if count_function_modes() and mode_stacks.are_functions_intercepted():
-        return None
     code = function.__code__
     definition = _DEFINITIONS.get(id(code)) or _DEFINITIONS.setdefault(id(code), Definition(code, *label))
+    if (count_function_modes() or definition.was_intercepted) and _is_intercepted(definition, arguments):
+        return None
     for variant in definition.variants:
         served = variant(function, arguments)
         if served is not False:
             return served
     return _serve_new(definition, function, arguments)
+
+
+def _is_intercepted(definition: Definition, arguments: tuple[Any, ...]) -> bool:
+    is_intercepted = mode_stacks.are_functions_intercepted()
+    definition.was_intercepted |= is_intercepted
+    subject = arguments[0] if arguments and issubclass(type(arguments[0]), torch.nn.Module) else definition
+    return recomputation.is_or_was_watched(subject, is_intercepted)
 
 
 def _serve_new(definition: Definition, function: FunctionType, arguments: tuple[Any, ...]) -> Served:

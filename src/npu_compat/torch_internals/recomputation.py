@@ -6,13 +6,16 @@ so that node's number tells which forward pass made it.
 
 from __future__ import annotations
 
+import collections
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
+_MOST_CALLS = 64
 
 
 class Record:
@@ -23,6 +26,8 @@ class Record:
 
 
 _records: weakref.WeakSet[Record] = weakref.WeakSet()
+# For each subject that was lately watched, its calls: the number of the next node, and whether it was watched then.
+_watched: weakref.WeakKeyDictionary[Any, collections.deque[tuple[int, bool]]] = weakref.WeakKeyDictionary()
 
 
 def next_node() -> int:
@@ -43,3 +48,31 @@ def find() -> Record | None:
     node = _C._current_autograd_node()
     found = [] if node is None else [record for record in list(_records) if node._sequence_nr() in record.nodes]
     return found[0] if len(found) == 1 else None
+
+
+def is_or_was_watched(subject: object, is_watched: bool) -> bool:
+    """Whether a hook or mode watches this call of `subject`, or watched the call that is being recomputed.
+
+    Programs often remove such a watcher before backward. The recomputation must then stay unfused, as the forward pass
+    was, since checkpointing needs both to save the same tensors.
+    """
+    if not torch.is_grad_enabled() or not isinstance(subject, Hashable):
+        return is_watched
+    if not is_watched and subject not in _watched:
+        return False
+    node = _C._current_autograd_node()
+    if node is not None:
+        return is_watched or _was_watched(list(_watched.get(subject, ())), node._sequence_nr())
+    calls = _watched.setdefault(subject, collections.deque(maxlen=_MOST_CALLS))
+    calls.append((next_node(), is_watched))
+    if not is_watched and not any(was_watched for _, was_watched in list(calls)):
+        _watched.pop(subject, None)
+    return is_watched
+
+
+def _was_watched(calls: list[tuple[int, bool]], node: int) -> bool:
+    """A node follows the call that it recomputes, unless the loss does not use that call. So the nearer call counts."""
+    at = next((at for at in reversed(range(len(calls))) if calls[at][0] <= node), None)
+    if at is None or not calls[at][1]:
+        return False
+    return min(calls[at : at + 2], key=lambda call: abs(call[0] - node))[1]

@@ -14,7 +14,7 @@ from npu_compat.fusion import questions
 from npu_compat.kernels import activation, expert_routing, experts, is_fusable, is_plain
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.torch_internals import backward, capture, compiler, mode_stacks, modes
+from npu_compat.torch_internals import backward, capture, compiler, mode_stacks, modes, recomputation
 from npu_compat.torch_internals.module_hooks import is_hooked
 
 # For a few tokens, the loop reads less than a stacked copy of this many bytes would.
@@ -62,7 +62,8 @@ def mix(name: str, listed: Any, x: Any, indices: Tensor, probs: Tensor, skips_id
     if torch.compiler.is_compiling():
         return torch.compiler.disable(mix)(name, listed, x, indices, probs, skips_idle)
     weights = _weights(listed)
-    if not weights:
+    was_watched = type(listed) is nn.ModuleList and recomputation.is_or_was_watched(listed, not weights)
+    if was_watched or not weights:
         why = "its experts are not plain SwiGLU: they have adapters, hooks, biases, quantisation or another formula"
         record_unfused(name, "experts", why)
         return None
