@@ -276,6 +276,8 @@ def gradients_of(norm, x, writes, checkpointed=False):
         result = norm(x)
         if "input" in writes:
             x.mul_(3)
+        if "data" in writes:
+            x.data.neg_().add_(1)
         if "result" in writes:
             result += 1
         return result.float().sin() + x.float().sin()
@@ -287,7 +289,7 @@ def gradients_of(norm, x, writes, checkpointed=False):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize(
-    "steps", [["input result"] * 3, ["", "", "input", "input result"], ["result", "", "result"]], ids=str
+    "steps", [["input result"] * 3, ["", "", "input", "input result"], ["result", "", "result"], ["data"] * 3], ids=str
 )
 def test_a_16_bit_norms_input_may_be_overwritten_before_backward(steps, checkpointed):
     torch.manual_seed(0)
@@ -307,6 +309,13 @@ def test_a_norm_that_cannot_recover_its_input_says_so():
     with pytest.raises(RuntimeError, match="changed in place before the backward pass"):
         gradients_of(norm, x, "input result")
     gradients_of(norm, x, "input result")
+
+
+def test_a_checkpointed_norm_has_nothing_to_recover():
+    norm, x = fresh_norm().bfloat16().cuda(), torch.randn(4, WIDTH).bfloat16()
+    gradients_of(norm, x, "")
+    actual = gradients_of(norm, x, "input result", checkpointed=True)[0]
+    close(actual, gradients_of(norm.cpu(), x, "input result")[0], 0.1)
 
 
 def test_trust_in_one_model_is_not_lent_to_the_next():

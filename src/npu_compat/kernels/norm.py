@@ -69,15 +69,14 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, watch: WriteWatch | None) -> Tensor:
         result, reciprocal_rms = torch.ops.npu.npu_rms_norm(x, weight, eps)
         ctx.eps, ctx.watch = eps, watch
-        ctx.save_for_backward(x, weight, reciprocal_rms, watch and watch.spare(result))
+        ctx.save_for_backward(x, weight, reciprocal_rms, watch and watch.spare(x, result))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        is_lost = ctx.watch is not None and ctx.watch.finish()
-        x, weight, reciprocal_rms, result = ctx.saved_tensors
-        if is_lost:
-            x = _input_from(result, weight, reciprocal_rms, ctx.watch)
+        x, weight, reciprocal_rms, spare = ctx.saved_tensors
+        if ctx.watch is not None and ctx.watch.finish(x, spare):
+            x = _input_from(spare, weight, reciprocal_rms, ctx.watch)
         if torch.is_grad_enabled():
             return *differentiable_gradients(functools.partial(_plain, eps=ctx.eps), grad, x, weight), None, None
         return *torch.ops.npu.npu_rms_norm_backward(grad, x, weight, reciprocal_rms), None, None

@@ -4,6 +4,8 @@ A 16-bit norm saves only its float32 copy of x, so ``x += f(norm(x))`` trains on
 A copy would cost a launch in every norm, so x is copied only until a backward pass has shown that the program leaves it
 alone, and for good once one has shown otherwise. For a program that starts to write later, the result is kept as a
 spare, from which that one step can recover x. The next layer usually keeps the result anyway.
+
+A write through ``.data`` counts no version, so a definition's first backward pass also compares x with its copy.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from npu_compat.kernels import checked
-from npu_compat.torch_internals import mode_stacks, torch_private
+from npu_compat.torch_internals import capture, mode_stacks, torch_private
 
 _NO_MEMORY = torch.empty(0, device="cpu")
 _MOST_OWNERS = 4096
@@ -23,7 +25,7 @@ class WriteHistory:
     """What the backward passes of one definition have found. Each model must earn the trust for itself."""
 
     def __init__(self) -> None:
-        self.has_written = False
+        self.has_finished = self.has_written = False
         self._finished: dict[int | None, StorageWeakRef | None] = {}
 
     @staticmethod
@@ -35,6 +37,7 @@ class WriteHistory:
         return not self.has_written and (owner and owner.cdata) in self._finished
 
     def finish(self, owner: StorageWeakRef | None) -> None:
+        self.has_finished = True
         if len(self._finished) >= _MOST_OWNERS:  # ZeRO-3 gives a weight new storage in every step.
             self._finished.clear()
         self._finished.setdefault(owner and owner.cdata, owner)  # The reference keeps that address from being reused.
@@ -59,29 +62,40 @@ class WriteWatch:
     def __init__(self, history: WriteHistory, owner: StorageWeakRef | None, x: Tensor, weight: Tensor) -> None:
         self._owner, is_trusted = owner, history.trusts(owner)
         # A recomputation always copies, since the forward pass that it repeats may have relied on a copy.
-        self._copies = not is_trusted or x.is_inference() or torch_private.is_in_backward()
+        always_copies = x.is_inference() or torch_private.is_in_backward()
+        self._copies = not is_trusted or always_copies
         self._copies_weight = not is_trusted or weight.is_inference()
+        self._compares = not (history.has_finished or always_copies or checked.is_suspended())
         self._history = WriteHistory() if checked.is_suspended() else history  # A check says nothing of the program.
         self._x, self._weight = _VersionProbe(x), _VersionProbe(weight)
 
     def to_save(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        self._alias = x.data if self._compares else None
         # Selective checkpointing must see the same operators, whichever branch is taken.
         with mode_stacks.without_dispatch_modes():
             # The alias has a version counter of its own, so autograd leaves a write to us.
             x = x.clone() if self._copies else torch.ops.aten._unsafe_view.default(x, x.shape)
             return x, weight.clone() if self._copies_weight else weight
 
-    def spare(self, result: Tensor) -> Tensor:
+    def spare(self, x: Tensor, result: Tensor) -> Tensor:
+        """What to save beside x. If x is a copy, that is the tensor to compare it with, or else the copy again."""
+        if self._copies:
+            alias, self._alias = self._alias, None
+            return x if alias is None else alias
         self._result = _VersionProbe(result)
         return result.data
 
     def has_spare(self) -> bool:
         return not self._result.is_written()
 
-    def finish(self) -> bool:
+    def finish(self, x: Tensor, spare: Tensor) -> bool:
         """Records what the program did. Returns whether the saved x has been overwritten."""
         is_written = self._x.is_written()
+        if self._compares and not (is_written or self._history.has_written or capture.is_capturing()):
+            with mode_stacks.without_dispatch_modes():
+                is_written = not (spare.untyped_storage().nbytes() and torch.equal(x, spare))
         if is_written or self._weight.is_written():
             self._history.has_written = True
         self._history.finish(self._owner)
-        return is_written and not self._copies
+        # After a recomputation, both tensors are its one copy of x.
+        return is_written and not self._copies and x.data_ptr() != spare.data_ptr()
