@@ -312,6 +312,14 @@ def test_a_vectorised_jacobian():
     assert on_both(program, SkipsIdle())
 
 
+def test_a_backward_pass_under_vmap():
+    def program(layer, x, chosen, share):
+        out, cotangents = layer(x, chosen, share), torch.stack([x.detach(), x.detach().cos()])
+        return torch.vmap(lambda each: torch.autograd.grad(out, [x, share], each))(cotangents)
+
+    assert on_both(program, SkipsIdle())
+
+
 def test_the_tokens_and_routing_weights_may_be_written_to_afterwards():
     def program(layer, x, chosen, share):
         hidden, probs = x + 0, share + 0

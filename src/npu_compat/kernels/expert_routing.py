@@ -94,7 +94,8 @@ def _has_mixed_gradient() -> bool:
 
 def _copies(rows: Tensor, order: Tensor) -> Tensor:
     """[T, k, H] in float32, for an order of [T, k]."""
-    return rows.index_select(0, order.flatten()).view(*order.shape, -1).float()
+    # Compat: torch < 2.8. Under vmap, its index_select takes only int64.
+    return rows.index_select(0, order.flatten().long()).view(*order.shape, -1).float()
 
 
 def _permute_gradient(grad: Tensor, order: Tensor) -> Tensor:
