@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 
 import amp_C
 import apex
@@ -185,3 +186,27 @@ def test_the_weight_gradient_is_added():
     x, grad, total = torch.randn(3, 2, 8), torch.randn(3, 2, 4), torch.ones(4, 8).cuda()
     wgrad_gemm_accum_fp32(x.cuda(), grad.cuda(), total)
     close(total, 1 + torch.einsum("sbo,sbi->oi", grad, x))
+
+
+def test_apex_keeps_no_moments_for_a_frozen_weight():
+    optimizer = apex.optimizers.FusedAdam(weights("cuda"))
+    optimizer.step()
+    assert not optimizer.state
+
+
+def test_the_optimizers_have_nvidias_modules_and_signatures():
+    """Projects import from those modules, and pickles name them."""
+    for package in "apex.optimizers", "transformer_engine.pytorch.optimizers":
+        assert importlib.import_module(package).FusedAdam.__module__ == f"{package}.fused_adam"
+    assert "momentum" in inspect.getfullargspec(apex.optimizers.fused_sgd.FusedSGD).args
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_rms_norm_can_be_traced():
+    norm, x = apex.normalization.FusedRMSNorm(16).cuda(), torch.randn(3, 16).cuda()
+    close(torch.jit.trace(norm, x)(x + 1), norm(x + 1))
+
+
+def test_autocast_leaves_a_norm_on_the_cpu_alone():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert apex.normalization.FusedRMSNorm(16)(torch.randn(3, 16)).dtype == torch.float32

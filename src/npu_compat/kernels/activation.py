@@ -39,6 +39,8 @@ def activate(gate: Tensor, up: Tensor | None = None, *, activation: Activation) 
     shape = gate.shape
     if not 1 <= len(shape) <= 8 or 0 in shape:
         return None
+    if activation != "silu" and torch.is_grad_enabled() and torch.compiler.is_compiling():
+        return None  # torch_npu's meta kernel of npu_geglu_grad returns two tensors, where the operator has one.
     if up is None:
         if shape[-1] % 2:
             return None

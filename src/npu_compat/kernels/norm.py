@@ -15,6 +15,8 @@ RANKS = range(2, 9)  # From op-plugin's manual for npu_rms_norm.
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if torch.jit.is_tracing():  # A trace can neither save an autograd function nor export torch_npu's operator.
+        return _plain(x, weight, eps)
     if (result := fused_rms_norm(x, weight, eps=eps, dtype=x.dtype)) is not None:
         return result
     announce_unfused("npu_rms_norm", x)

@@ -82,7 +82,7 @@ def multi_tensor_adam(chunk_size: int, noop_flag: Tensor, tensor_lists: Sequence
 
 class Adam(torch.optim.Optimizer):
     # transformer_engine's constructor may change these.
-    master_weights = use_decoupled_grad = store_param_remainders = False
+    master_weights = use_decoupled_grad = store_param_remainders = _has_state_without_gradient = False
     exp_avg_dtype = exp_avg_sq_dtype = master_weight_dtype = torch.float32
 
     def __init__(
@@ -185,9 +185,9 @@ class Adam(torch.optim.Optimizer):
         settings = (group["eps"], int(group["step"]), self.adam_w_mode, group["bias_correction"], group["weight_decay"])
         step, rows = AdamStep(float(group["lr"]), beta1, beta2, *settings), []
         for param in group["params"]:
-            if not self.state[param]:  # Megatron's checkpoints expect a state even without a gradient.
-                self.initialize_state(param)
             grad = getattr(param, "decoupled_grad", None) if self.use_decoupled_grad else param.grad
+            if (grad is not None or self._has_state_without_gradient) and not self.state[param]:
+                self.initialize_state(param)
             if grad is None:
                 continue
             if grad.is_sparse:
@@ -223,6 +223,8 @@ def _split(master: Tensor, weight: Tensor, remainder: Tensor) -> None:
 
 
 class FusedSGD(torch.optim.SGD):
+    set_grad_none = True
+
     def __init__(
         self,
         params: Any,
@@ -237,8 +239,8 @@ class FusedSGD(torch.optim.SGD):
     ) -> None:
         refuse_unless_default("FusedSGD", wd_after_momentum=wd_after_momentum)
         super().__init__(params, lr, momentum, dampening, weight_decay, nesterov)
-        self.set_grad_none = set_grad_none
+        if set_grad_none is not None:
+            self.set_grad_none = set_grad_none
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        default = getattr(self, "set_grad_none", None) is not False
-        super().zero_grad(default if set_to_none is None else set_to_none)
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

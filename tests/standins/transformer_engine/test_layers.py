@@ -245,3 +245,24 @@ def test_tokens_are_sorted_by_expert_and_summed_again():
     close(
         te.moe_sort_chunks_by_index(ours[0], sizes.cuda(), torch.tensor(order)), torch.cat([chunks[n] for n in order])
     )
+
+
+def test_spare_rows_of_a_permutation_belong_to_no_token():
+    routed = torch.tensor([[1, 0, 1], [0, 0, 0], [0, 1, 1], [1, 0, 0]]).bool()
+    ours, (x, probs) = on_both(torch.randn(4, 8), torch.rand(4, 3))
+    rows, row_probs, row_id_map = te.moe_permute_with_probs(*ours, routed.cuda(), 8)
+    actual = te.moe_unpermute(rows * row_probs[:, None], row_id_map, restore_shape=x.shape)
+    same_with_gradients(actual, x * (probs * routed).sum(1, keepdim=True), ours, (x, probs))
+
+
+def test_recomputation_repeats_dropout_when_every_tensor_is_passed_by_name():
+    x = torch.ones(256, device="cuda", requires_grad=True)
+    out = te.checkpoint(lambda x: functional.dropout(x, 0.5) * x, x=x, use_reentrant=False)
+    out.sum().backward()
+    assert torch.equal(x.grad, 2 * out)
+
+
+def test_a_compiled_geglu_trains():
+    mlp, x = randomised(te.LayerNormMLP(16, 8, activation="geglu")), torch.randn(3, 16).cuda().requires_grad_()
+    compiled = torch.compile(mlp, backend="aot_eager")
+    close(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (compiled, mlp)))

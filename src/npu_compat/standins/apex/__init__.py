@@ -2,7 +2,7 @@
 
 from npu_compat.standins.absent import absent_names
 
-from . import normalization, optimizers
+from . import multi_tensor_apply, normalization, optimizers
 
-__all__ = ["normalization", "optimizers"]
+__all__ = ["multi_tensor_apply", "normalization", "optimizers"]
 __getattr__ = absent_names(__name__)

@@ -21,7 +21,7 @@ def _norm(
     x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, is_rms: bool, is_mixed: bool = False
 ) -> Tensor:
     """Under autocast apex narrows its arguments, while torch widens them. A mixed norm has its weight's dtype."""
-    if dtype := autocast_dtype(x):
+    if not x.is_cpu and (dtype := autocast_dtype(x)):
         x, weight, bias = (None if each is None else cast(each, dtype) for each in (x, weight, bias))  # type: ignore[assignment]
     if is_mixed and x.dtype != weight.dtype:
         return cast(normalised(x.float(), shape, weight, bias, eps, is_rms), weight.dtype)

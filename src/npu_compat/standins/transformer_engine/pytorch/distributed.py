@@ -126,7 +126,7 @@ def checkpoint(
     tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
     first_states: list[dict[str, Tensor]] = []
 
-    def run(*inputs: Any) -> Any:
+    def run(on_card: Tensor, *inputs: Any) -> Any:
         if tracker is None:
             return function(*inputs, **kwargs)
         present = tracker.get_states()
@@ -141,4 +141,6 @@ def checkpoint(
 
     # torch's reentrant form gives no gradient to a tensor that is passed by name.
     is_reentrant = use_reentrant and not own and not any(isinstance(each, Tensor) for each in kwargs.values())
-    return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=is_reentrant, **own)
+    # torch restores the random state of a card only if a positional argument is on it.
+    on_card = torch.empty(0, device="cuda")
+    return torch.utils.checkpoint.checkpoint(run, on_card, *args, use_reentrant=is_reentrant, **own)

@@ -1,6 +1,7 @@
 """Sorts tokens by expert, and back, without waiting for the card where the number of rows is given.
 
 The `row_id_map` that passes from one function to the other is ours: for each row, expert * tokens + token.
+It is -1 for the spare rows that remain where `num_out_tokens` exceeds the number of routed pairs.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def moe_permute(
     # Every pair that is not routed is written to one spare place at the end.
     row_of_pair = (is_routed.cumsum(0) - 1).masked_fill_(~is_routed, rows).clamp_(max=rows)
     pairs = torch.arange(len(is_routed), device=inp.device)
-    row_id_map = pairs.new_zeros(rows + 1).scatter_(0, row_of_pair, pairs)[:rows]
+    row_id_map = pairs.new_full((rows + 1,), -1).scatter_(0, row_of_pair, pairs)[:rows]
     return inp.index_select(0, row_id_map % max(len(inp), 1)), row_id_map
 
 
@@ -39,7 +40,7 @@ def moe_permute_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int = -1
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, row_id_map = moe_permute(inp, routing_map, num_out_tokens)
-    return rows, probs.t().flatten().index_select(0, row_id_map), row_id_map
+    return rows, _of_rows(probs, row_id_map), row_id_map
 
 
 def moe_unpermute(
@@ -55,8 +56,14 @@ def moe_unpermute(
     shape, weights = restore_shape or inp.shape, probs if merging_probs is None else merging_probs
     rows = upcast(inp)
     if weights is not None:
-        rows = rows * weights.t().flatten().index_select(0, row_id_map)[:, None]
-    return rows.new_zeros(shape).index_add_(0, row_id_map % max(shape[0], 1), rows).to(inp.dtype)
+        rows = rows * _of_rows(weights, row_id_map)[:, None]
+    # The spare rows are added to one more token, which is dropped.
+    tokens = (row_id_map % max(shape[0], 1)).masked_fill_(row_id_map < 0, shape[0])
+    return rows.new_zeros(shape[0] + 1, *shape[1:]).index_add_(0, tokens, rows)[:-1].to(inp.dtype, copy=True)
+
+
+def _of_rows(probs: Tensor, row_id_map: Tensor) -> Tensor:
+    return probs.t().flatten().index_select(0, row_id_map.clamp(min=0))
 
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from ..distributed import get_distributed_world_size
 
 __getattr__ = absent_names(__name__)
 _DEFAULT_INIT = functools.partial(nn.init.normal_, mean=0.0, std=0.023)
+_dummy_wgrads: dict[tuple[Any, ...], Tensor] = {}  # verl clears this by name, to free the card for generation.
 
 
 def initialize_ub(*args: Any, **kwargs: Any) -> None:
@@ -30,14 +31,12 @@ class UserBufferQuantizationMode:
     NONE, FP8 = "none", "fp8"
 
 
-@functools.cache
-def _dummy(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(shape, dtype=dtype, device=device)
-
-
 def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False, device: Any = None) -> Tensor:
     """A shared gradient whose values mean nothing. Megatron's hooks run only for a weight that gets one."""
-    dummy = _dummy(tuple(shape), dtype, device or torch.device("npu", torch.cuda.current_device()))
+    device = device or torch.device("npu", torch.cuda.current_device())
+    key = *shape, dtype, device
+    if (dummy := _dummy_wgrads.get(key)) is None:
+        dummy = _dummy_wgrads[key] = torch.zeros(tuple(shape), dtype=dtype, device=device)
     return (dummy.zero_() if zero else dummy).detach()
 
 

@@ -1,13 +1,11 @@
-"""apex's fused optimizers."""
+"""apex's Adam."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from npu_compat.standins import optimizers
-from npu_compat.standins.absent import absent_names, refuse_unless_default
-
-__getattr__ = absent_names(__name__)
+from npu_compat.standins.absent import refuse_unless_default
 
 
 class FusedAdam(optimizers.Adam):
@@ -28,11 +26,3 @@ class FusedAdam(optimizers.Adam):
         refuse_unless_default("FusedAdam", master_weights=master_weights)
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, adam_w_mode, set_grad_none, amsgrad, capturable, **defaults, weight_decay=weight_decay)
-
-
-class FusedSGD(optimizers.FusedSGD):
-    """apex keeps its gradients as zeros by default, so momentum goes on moving a parameter that is not used."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.set_grad_none = bool(self.set_grad_none)

@@ -1,4 +1,4 @@
-"""Transformer Engine's fused optimizers, and its operations on lists of tensors."""
+"""Transformer Engine's Adam."""
 
 from __future__ import annotations
 
@@ -7,30 +7,12 @@ from typing import Any
 import torch
 
 from npu_compat.standins import optimizers
-from npu_compat.standins.absent import absent_names, refusal
-from npu_compat.standins.multi_tensor import (
-    MultiTensorApply,
-    multi_tensor_applier,
-    multi_tensor_l2norm,
-    multi_tensor_scale,
-)
-from npu_compat.standins.optimizers import FusedSGD, multi_tensor_adam
-
-__all__ = [
-    "FusedAdam",
-    "FusedSGD",
-    "MultiTensorApply",
-    "multi_tensor_adam",
-    "multi_tensor_applier",
-    "multi_tensor_l2norm",
-    "multi_tensor_scale",
-    "multi_tensor_scale_tensor",
-]
-__getattr__ = absent_names(__name__)
-multi_tensor_scale_tensor = multi_tensor_scale
+from npu_compat.standins.absent import refusal
 
 
 class FusedAdam(optimizers.Adam):
+    _has_state_without_gradient = True  # Megatron's checkpoints expect it.
+
     def __init__(
         self,
         params: Any,
