@@ -16,7 +16,8 @@ def wraps(original: Callable[..., Any]) -> Callable[[_Function], _Function]:
 
     def decorate(wrapper: _Function) -> _Function:
         functools.update_wrapper(wrapper, original)
-        if isinstance(original, FunctionType) and isinstance(wrapper, FunctionType):
+        is_python = isinstance(original, FunctionType) or hasattr(original, "cache_info")
+        if is_python and isinstance(wrapper, FunctionType):
             import inspect  # It is slow to import, and a process without torch may never need it.
 
             with contextlib.suppress(ValueError):  # The original may wrap a builtin, which has no signature.

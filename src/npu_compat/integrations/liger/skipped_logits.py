@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from npu_compat.core import routes
+from npu_compat.core import routes, signatures
 from npu_compat.core.edits import Edits
 from npu_compat.core.origins import is_defined_in, is_unpatched
 from npu_compat.integrations.transformers.deferred_logits import DeferredLogits
@@ -48,7 +48,7 @@ def _wrap_forward(edits: Edits, cls: Any) -> str:
     """Returns the name by which a model asks that forward to skip its logits."""
     name, own = f"{cls.__module__}.{cls.__qualname__}", cls.forward
 
-    @functools.wraps(own)
+    @signatures.wraps(own)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A subclass with a forward of its own may need the logits that it gets from this one.
         if getattr(self, _REQUEST, None) == name and _own_forward(self) is inspect.unwrap(own):

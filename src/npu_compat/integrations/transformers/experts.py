@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from npu_compat.core import signatures
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.core.origins import is_defined_in, is_unpatched
@@ -94,7 +95,7 @@ def register(edits: Edits) -> None:
     attempt = _checked(functools.partial(_registered_experts, moe._default_apply_gate), registry["grouped_mm"])
 
     def in_front_of(original: _Forward) -> _Forward:
-        @functools.wraps(original)
+        @signatures.wraps(original)
         def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
             out = attempt(self, hidden_states, top_k_index, top_k_weights)
             return original(self, hidden_states, top_k_index, top_k_weights) if out is None else out

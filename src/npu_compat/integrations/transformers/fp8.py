@@ -5,7 +5,6 @@ from float8 fails, and only if the blocks divide every matrix. So this patch tur
 gives the loader a state dict whose weights are dequantised on the host, one at a time, as they are read.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from npu_compat.core import signatures
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import require
 
@@ -34,7 +34,7 @@ def dequantise_on_load(edits: Edits) -> None:
     edits.set_item(vars(modeling), "get_hf_quantizer", _without_fp8_quantiser(get_quantizer))
     for name, wrapper_of in (("from_pretrained", _tracked), ("_load_pretrained_model", _with_dequantised_weights)):
         method = vars(modeling.PreTrainedModel)[name]  # Releases differ on classmethod or staticmethod.
-        wrapper = functools.wraps(method.__func__)(wrapper_of(method.__func__))
+        wrapper = signatures.wraps(method.__func__)(wrapper_of(method.__func__))
         edits.set(modeling.PreTrainedModel, name, type(method)(wrapper))
 
 
@@ -59,7 +59,7 @@ def _tracked(original: Callable[..., Any]) -> Callable[..., Any]:
 def _without_fp8_quantiser(original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
-    @functools.wraps(original)
+    @signatures.wraps(original)
     def get_hf_quantizer(*args: Any, **kwargs: Any) -> Any:
         call, loading = signature.bind(*args, **kwargs), _loading.get()
         config = call.arguments["config"]

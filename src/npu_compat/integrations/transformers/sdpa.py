@@ -1,6 +1,5 @@
 """What transformers does around sdpa that costs launches on an NPU, or changes the result."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_compat.core import signatures
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
@@ -25,7 +25,7 @@ def keep_keys_grouped(edits: Edits, functions: dict[str, Any]) -> None:
     # Compat: transformers < 4.54. It copies the keys and values of each group once for each of its heads.
     original = functions["sdpa"]
 
-    @functools.wraps(original)
+    @signatures.wraps(original)
     def forward(
         module: Any,
         query: Tensor,

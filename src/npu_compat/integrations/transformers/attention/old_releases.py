@@ -7,13 +7,13 @@ These releases choose their attention in a class method and build their own mask
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from npu_compat.core import signatures
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.integrations.transformers import sdpa
@@ -42,7 +42,7 @@ def install(edits: Edits, modeling: Any) -> None:
     model_class = modeling.PreTrainedModel
     name = "_autoset_attn_implementation"
     original = vars(model_class)[name].__func__
-    edits.set(model_class, name, classmethod(functools.wraps(original)(_choosing(original))))
+    edits.set(model_class, name, classmethod(signatures.wraps(original)(_choosing(original))))
     bind_flash_attn(edits)
     functions = getattr(modeling, "ALL_ATTENTION_FUNCTIONS", None)  # It came in 4.48, as a plain dict at first.
     if functions is not None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from npu_compat.core import signatures
 from npu_compat.core.edits import Edits
 from npu_compat.integrations.transformers.attention import (
     FLASH,
@@ -47,7 +47,7 @@ def _enter_functions(edits: Edits, modeling: Any) -> None:
 def _with_whole_masks(flash_attention_forward: Callable[..., Any]) -> Callable[..., Any]:
     """2-D masks stay on transformers' own route, since sequence-parallel libraries hook into it."""
 
-    @functools.wraps(flash_attention_forward)
+    @signatures.wraps(flash_attention_forward)
     def forward(
         module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
