@@ -84,6 +84,32 @@ def test_a_hook_on_a_part_of_the_layer_runs_once_in_training(part):
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("name", ["sdpa", "flash_attention_2"])
+def test_a_base_model_that_is_called_by_its_forward(name):
+    eager, ours = hybrid_twins("Qwen3Next", name)
+    ours.train().gradient_checkpointing_enable()
+    hidden = ours.model.forward(text(1, 18).cuda(), position_ids=positions(LENGTHS).cuda(), use_cache=False)[0]
+    same_outputs_and_gradients(eager, ours, apart(eager), ours.lm_head(hidden), 1e-3)
+
+
+def test_seq_idx_counts_beside_a_mask_of_four_dimensions():
+    eager, ours = hybrid_twins("Qwen3Next", "sdpa")
+    places = positions(LENGTHS).cuda()
+    samples = (places == 0).cumsum(1).int()
+    mask = (samples.mT == samples).tril()[None, None]
+    out = ours(text(1, 18).cuda(), attention_mask=mask, position_ids=places, seq_idx=samples, use_cache=False)
+    close(out.logits, apart(eager), 2e-4)
+
+
+def test_packed_samples_with_an_adapter_on_jambas_dt_proj():
+    import peft
+
+    adapter = peft.LoraConfig(r=2, target_modules=["x_proj", "dt_proj"], init_lora_weights=False)
+    eager, fused = (peft.get_peft_model(model, adapter) for model in hybrid_twins("Jamba", "npu_fused"))
+    fused.load_state_dict(eager.state_dict())
+    same_outputs_and_gradients(eager, fused, apart(eager), together(fused))
+
+
 def test_a_model_that_is_split_over_two_cards():
     import accelerate
 

@@ -23,8 +23,7 @@ def install(edits: Edits, model_class: Any) -> None:
         run = super(model_class, self).__call__
         if not model_call.is_recorded(self):
             return run(*args, **kwargs)
-        given = {name: args[place] for place, name in enumerate(_positional_names(type(self))[: len(args)])}
-        given = {**given, **kwargs, "first": args[0] if args else None}
+        given = _by_name(self, args, kwargs)
         if tracing.is_tracing_one_graph():
             return _in_one_graph(ModelCall(self, given, TRACED[-1] if TRACED else None), run, args, kwargs)
         call = ModelCall(self, given, model_call.current())
@@ -40,6 +39,29 @@ def install(edits: Edits, model_class: Any) -> None:
     ignores_samples = predates("torch", (2, 6)) and predates("transformers", (5, 0))
     if hasattr(masking, "find_packed_sequence_indices") and not ignores_samples:
         edits.wrap(masking, "_preprocess_mask_arguments", _noting_the_samples)
+
+
+def recording_direct_calls(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a model's `forward`, for callers that skip `__call__`, as older releases of PEFT do."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or type(self).__call__ is torch.nn.Module.__call__:
+            return original(self, *args, **kwargs)
+        outer = model_call.current()
+        if outer is not None and outer.model is self:
+            return original(self, *args, **kwargs)
+        call = ModelCall(self, _by_name(self, args, kwargs), outer)
+        output = model_call.within(call, original, self, *args, **kwargs)
+        call.keep_for_recomputation(output)
+        mixing.check(call)
+        return output
+
+    return forward
+
+
+def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = {name: args[place] for place, name in enumerate(_positional_names(type(model))[: len(args)])}
+    return {**given, **kwargs, "first": args[0] if args else None}
 
 
 @compiler.cached_constant

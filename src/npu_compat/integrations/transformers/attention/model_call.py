@@ -107,8 +107,6 @@ class ModelCall:
     @functools.cached_property
     def boundaries(self) -> tuple[int, ...] | None:
         """See the function `boundaries`."""
-        if not self.may_be_packed:
-            return None
         # Under sdpa, positions part the samples only where transformers' own mask has said so.
         if (is_fused(self.model) or "cu_seq_lens_q" in self.arguments) and self.packing.is_given:
             ranges = samples(self.shape, FULL, *host_copies.read(self.packing, self))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -90,7 +91,7 @@ def _routed(edits: Edits, namespace: dict[str, Any], cls: Any, original: Callabl
     for_cuda = vars(cls).get("cuda_kernels_forward")
     known = set(inspect.signature(for_cuda or original).parameters)
 
-    source = inspect.getsource(for_cuda or original)
+    source = re.sub("#.*", "", inspect.getsource(for_cuda or original))  # A comment of Jamba's names `dt_proj.weight`.
     uncalled = {name for name in _BYPASSED if f"self.{name}.weight" in source}
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

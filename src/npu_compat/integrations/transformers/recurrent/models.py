@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from npu_compat import standins
 from npu_compat.core.edits import Edits
 from npu_compat.fusion import classes
-from npu_compat.integrations.transformers.attention import model_call
+from npu_compat.integrations.transformers.attention import call_hook, model_call
 from npu_compat.integrations.transformers.recurrent import functions, mixers, samples
 from npu_compat.torch_internals.cards import on_card
 
@@ -36,6 +36,9 @@ def serve(edits: Edits) -> None:
         modeling = sys.modules.get(cls.__module__) if issubclass(cls, base) else None
         if modeling is not None and (_serve_functions(edits, modeling) or mixers.serve(edits, modeling)):
             model_call.serve_recurrent_layers(edits, modeling)
+            # A model with a head reaches its layers through one of these.
+            if cls.__name__.endswith("Model") and "forward" in vars(cls):
+                edits.wrap(cls, "forward", call_hook.recording_direct_calls)
 
     classes.watch(edits, visit)
 
