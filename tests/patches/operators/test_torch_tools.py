@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from npu_compat.torch_internals import registry
-from support import close, on_card
+from support import close, on_card, python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -71,6 +71,25 @@ def test_transforms_give_the_derivatives_of_the_cpu(name):
 
     for actual, expected in zip(derivatives(x.cuda(), tangent.cuda()), derivatives(x, tangent), strict=True):
         close(actual, expected)
+    assert ("aten::softmax.int", registry.AUTOGRAD) not in registry.owners()
+
+
+def test_tangents_are_kept_when_the_first_use_of_a_card_is_inside_the_transform():
+    python("""
+        import npu_compat, torch
+
+        x = torch.ones(2)
+        _, tangent = torch.func.jvp(lambda x: x.cuda().repeat_interleave(2), (x,), (x,))
+        assert tangent.tolist() == [1] * 4
+    """)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_compiled_code_keeps_tangents(fresh_compiler, backend):
+    def tangent(x):
+        return torch.func.jvp(lambda x: x.repeat_interleave(2) + x.sum(), (x,), (x,))[1]
+
+    close(torch.compile(tangent, backend=backend)(torch.ones(2, device="cuda")), tangent(torch.ones(2)))
     assert ("aten::softmax.int", registry.AUTOGRAD) not in registry.owners()
 
 

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
@@ -27,26 +28,42 @@ def apply(edits: Edits) -> None:
     edits.on_undo(generic_kernels.undo)
     depth = 0
 
+    def change_depth(step: int) -> None:
+        nonlocal depth
+        with lock:
+            depth = max(depth + step, 0)
+            if depth == 0:
+                generic_kernels.undo()
+            elif generic_kernels.is_empty():
+                _register(generic_kernels)
+
     def counting(step: int, original: Callable[..., Any]) -> Callable[..., Any]:
-        def change_depth(*args: Any, **kwargs: Any) -> Any:
-            nonlocal depth
+        def counted(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            with lock:
-                depth = max(depth + step, 0)
-                if depth == 0:
-                    generic_kernels.undo()
-                elif generic_kernels.is_empty():
-                    _register(generic_kernels)
+            change_depth(step)
             return result
 
-        return change_depth
+        return counted
 
-    for owner, enter, leave in (
-        (forward_ad, "enter_dual_level", "exit_dual_level"),
-        (eager_transforms, "_grad_increment_nesting", "_grad_decrement_nesting"),
-    ):
+    change_depth(_running_transforms())  # This patch waits for the first use of a card, which may be inside one.
+    grad_levels = eager_transforms, "_grad_increment_nesting", "_grad_decrement_nesting"
+    for owner, enter, leave in (_dual_level_functions(), grad_levels):
         edits.wrap(owner, enter, functools.partial(counting, 1))
         edits.wrap(owner, leave, functools.partial(counting, -1))
+
+
+def _dual_level_functions() -> tuple[object, str, str]:
+    """The functions through which both eager code and compiled graphs enter and leave forward-mode AD."""
+    predispatch = getattr(torch._functorch, "predispatch", None)  # torch imports it with torch.func.
+    if hasattr(predispatch, "_enter_dual_level_impl"):
+        return predispatch, "_enter_dual_level_impl", "_exit_dual_level_impl"
+    return torch._C, "_enter_dual_level", "_exit_dual_level"  # Compat: torch < 2.13.
+
+
+def _running_transforms() -> int:
+    functorch: Any = torch._C._functorch
+    kinds = [interpreter.key() for interpreter in functorch.get_interpreter_stack() or ()]
+    return kinds.count(functorch.TransformType.Grad) + (forward_ad._current_level >= 0)
 
 
 def _register(edits: Edits) -> None:
