@@ -84,7 +84,7 @@ def test_each_binary_operator_records_the_dtype_that_a_scalar_on_the_cpu_gives_i
                     missed += [op.name] * bool(unrecorded(function(torch.tensor([1, 2]).cuda(), scalar)))
                     tried += 1
     # In these the second argument is a count, which no program gives as a float64 tensor.
-    assert [name for name in missed if "polynomial" not in name and name != "ldexp"] == []
+    assert [name for name in missed if "polynomial" not in name] == []
     assert tried > 100
 
 

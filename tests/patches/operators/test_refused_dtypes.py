@@ -206,6 +206,8 @@ ARISING = """
     1j**ints
     torch.mul(ints, 1j)
     ints.add(1j)
+    torch._foreach_mul([ints], 1j)[0]
+    torch._foreach_add([ints], [1j])[0]
     ints * torch.tensor(1j)
     torch.where(ints > 1, 1j, 0)
     torch.full((2, 2), 1j, device="cuda")
@@ -239,6 +241,11 @@ HIGH_RANKS = {
     "unsqueeze": lambda x: x.unsqueeze(0).unsqueeze(0),
     "stack": lambda x: torch.stack([torch.stack([x, x])] * 2),
     "None after broadcasting": lambda x: (x[None] - x[:, None])[None],
+    "repeat": lambda x: x.repeat(*[1] * 9),
+    "tile": lambda x: torch.tile(x, dims=[1] * 7),
+    "broadcast_to": lambda x: x.broadcast_to((2,) * 7),
+    "as_strided": lambda x: x.as_strided((2,) * 7, (1,) * 7),
+    "inside kron": lambda x: torch.kron(x, x),
 }
 
 
@@ -247,6 +254,18 @@ def test_the_first_tensor_of_a_high_rank_works_however_it_arose(name):
     x = torch.randn([2] * 5)
     host, card = HIGH_RANKS[name](x), HIGH_RANKS[name](x.cuda())
     torch.testing.assert_close((card @ card).cpu(), host @ host)
+
+
+def test_rare_tensors_work_as_the_first_use_of_a_card_in_a_trace_and_after_reactivation():
+    python("""
+        import npu_compat, torch
+
+        x = torch.ops.aten.ones([2, 2], dtype=torch.cfloat, device="cuda")
+        torch.jit.trace(lambda x: x.double().float() + x.int(), torch.ones(2, device="cuda"))
+        npu_compat.deactivate()
+        npu_compat.activate()
+        assert (x @ x).cpu().sum() == 8
+    """)
 
 
 def leaves_the_card():

@@ -43,5 +43,6 @@ def _translated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[An
         kwargs["device"] = to_npu(kwargs["device"])
     for value in (*args, kwargs.get("dtype")):
         if type(value) is torch.dtype and value in WATCHED and channels_last.may_reach_card(args, kwargs):
+            torch.npu._lazy_init()  # type: ignore[attr-defined]  # The guards wait for the first use of a card.
             rare_tensors.expect(value)
     return args, kwargs

@@ -35,6 +35,7 @@ _MAKE_A_DTYPE = (
     "clamp_min.Tensor", "clamp_max.Tensor", "floor_divide", "remainder.Tensor", "fmod.Tensor", "atan2", "hypot",
     "copysign.Tensor", "xlogy.Tensor", "special_xlog1py", "special_zeta", "logaddexp", "logaddexp2", "nextafter",
     "igamma", "igammac", "frexp.Tensor", "bincount", "bucketize.Tensor", "searchsorted.Tensor",
+    *(f"_foreach_{name}.Scalar{form}" for name in ("add", "sub", "mul", "div", "pow") for form in ("", "List")),
 )  # fmt: skip
 # CUDA too has few kernels for float8, so only the casts and these are guarded for it.
 _FLOAT8_OPERATORS = fallbacks.MOVERS | {"zero", "zeros", "ones", "full", "clone"}
@@ -129,7 +130,8 @@ def _record_results(edits: Edits, names: Iterable[str]) -> None:
 
 def _recording_the_result(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = proceed(*args, **kwargs)
-    rare_tensors.record(result[-1] if isinstance(result, tuple) else result)
+    for tensor in result if isinstance(result, tuple | list) else [result]:
+        rare_tensors.record(tensor)
     return result
 
 

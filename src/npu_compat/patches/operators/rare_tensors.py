@@ -40,9 +40,9 @@ _lock = threading.RLock()
 
 
 def start(edits: Edits) -> None:
-    WATCHED.update(_RARE)
+    """What was seen before ``deactivate()`` still counts, since those tensors may still be on a card."""
+    WATCHED.update(_RARE - _seen, _SLOW)
     edits.on_undo(WATCHED.clear)
-    edits.on_undo(forget)
 
 
 def is_on() -> bool:
@@ -72,7 +72,9 @@ def record(tensor: Any) -> Any:
     with torch_private.no_torch_function():
         if tensor.is_cpu or (tensor.dtype not in WATCHED and tensor.ndim <= _highest_rank) or not on_card(tensor):
             return tensor
-        dtype, rank, size = tensor.dtype, tensor.ndim, tensor.numel() if type(tensor) is torch.Tensor else 0
+        # torch.jit.trace would record the size, and then fail its check that two traces are alike.
+        is_counted = type(tensor) is torch.Tensor and not torch.jit.is_tracing()
+        dtype, rank, size = tensor.dtype, tensor.ndim, tensor.numel() if is_counted else 0
     if rank == 0 and dtype is torch.float64 and _is_loss_scale():
         return tensor
     expect(dtype)

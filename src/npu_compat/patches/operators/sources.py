@@ -27,8 +27,8 @@ GIVE_A_DTYPE: dict[str, torch.dtype] = {
     "float_power": torch.float64,
 }
 # A complex number, or a float64 scalar on the CPU, can give its dtype to the result of these.
-_ARITHMETIC = ("add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "pow")
-_ADD_DIMENSIONS = ("unsqueeze", "unflatten", "unfold", "stack")
+_ARITHMETIC = ("add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "pow", "ldexp")
+_ADD_DIMENSIONS = ("unsqueeze", "unflatten", "unfold", "stack", "as_strided")
 _OPERATOR_METHODS = ("__add__", "__radd__", "__sub__", "__mul__", "__rmul__", "__truediv__")
 _CASTS = ("float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble", "chalf")
 
@@ -42,6 +42,9 @@ def apply(edits: Edits) -> None:
         _wrap_everywhere(edits, name, _recording)
     for name in ("view", "reshape", "permute", "expand"):
         _wrap_everywhere(edits, name, _reshaping)
+    for name in ("repeat", "tile", "broadcast_to"):
+        _wrap_everywhere(edits, name, _repeating)
+    _wrap_everywhere(edits, "kron", _kron)
     for name in _OPERATOR_METHODS:
         torch_private.wrap_tensor_method(edits, name, _operator_method)
     # torch builds this method from the unwrapped `pow`. Its other Python operator methods call what is wrapped above.
@@ -121,6 +124,28 @@ def _reshaping(original: Callable[..., Any]) -> Callable[..., Any]:
         return recording(*args, **kwargs)
 
     return reshaping
+
+
+def _repeating(original: Callable[..., Any]) -> Callable[..., Any]:
+    # The rank is recorded first, because the card may refuse to fill such a tensor.
+    def repeating(*args: Any, **kwargs: Any) -> Any:
+        rest = (*args[1:], *kwargs.values())
+        sizes = rest[0] if rest and isinstance(rest[0], tuple | list) else rest
+        if len(sizes) > PLAIN_RANK and any(map(on_card, args)):
+            rare_tensors.expect_rank(len(sizes))
+        return original(*args, **kwargs) if kwargs else original(*args)
+
+    return repeating
+
+
+def _kron(original: Callable[..., Any]) -> Callable[..., Any]:
+    def kron(*args: Any, **kwargs: Any) -> Any:
+        with torch_private.no_torch_function():
+            for factor in filter(on_card, (*args, *kwargs.values())):
+                rare_tensors.expect_rank(2 * factor.ndim)  # torch multiplies views of twice the rank.
+        return original(*args, **kwargs)
+
+    return kron
 
 
 def _casting(original: Callable[..., Any]) -> Callable[..., Any]:
