@@ -137,6 +137,14 @@ def test_a_loop_inside_one_module_call_follows_a_parameters_data(route):
     in_one_pass(train)
 
 
+def test_a_mask_that_has_been_read_can_be_swapped():
+    """load_state_dict does this to a buffer, under torch.__future__.set_swap_module_params_on_conversion."""
+    x, mask = inputs().cuda(), additive(OLD).cuda()
+    Layer()(x, through_sdpa, mask)
+    torch.utils.swap_tensors(mask, additive(NEW).cuda())
+    close(Layer()(x, through_sdpa, mask), Layer()(inputs(), through_sdpa, additive(NEW)), 1e-2)
+
+
 def test_boundaries_with_an_older_alias_are_read_by_each_layer():
     x, ends = inputs().cuda(), boundaries(OLD, "cuda")
     alias = ends.data

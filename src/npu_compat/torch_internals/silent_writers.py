@@ -5,6 +5,7 @@ They matter within one forward pass, as when ring attention receives each block'
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,8 @@ def start_watching() -> None:
             _watch_collectives(edits, observer)
         edits.set(torch.nn.Parameter, "data", Tensor.data)  # Optimizers use a parameter's all the time.
         edits.set(Tensor, "data", _WatchedData(Tensor.data, observer))
+        # torch refuses to swap a tensor to which the observer still holds a weak reference.
+        edits.wrap(torch.utils, "swap_tensors", functools.partial(_reporting_first, observer))
 
 
 def are_watched() -> bool:
@@ -47,6 +50,14 @@ def _report(observer: _Observer, *values: object) -> None:
     for value in values:
         if type(value) is Tensor and torch_private.has_storage(value):
             observer(value)
+
+
+def _reporting_first(observer: _Observer, original: Callable[..., Any]) -> Callable[..., Any]:
+    def writer(*args: Any, **kwargs: Any) -> Any:
+        _report(observer, *torch_private.tree_leaves((args, kwargs)))
+        return original(*args, **kwargs)
+
+    return writer
 
 
 class _WatchedData:
@@ -71,13 +82,6 @@ def _watch_collectives(edits: Edits, observer: _Observer) -> None:
         _report(observer, *torch_private.tree_leaves(args[0]))
         return proceed(*args, **kwargs)
 
-    def watching(original: Callable[..., Any]) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            _report(observer, *torch_private.tree_leaves((args, kwargs)))
-            return original(*args, **kwargs)
-
-        return method
-
     for name in _C._dispatch_get_all_op_names():
         # Each operator that receives ends in an underscore and writes to its first argument (c10d/Ops.cpp).
         if name.startswith("c10d::") and name.endswith("_"):
@@ -86,4 +90,4 @@ def _watch_collectives(edits: Edits, observer: _Observer) -> None:
     group = torch_npu._C._distributed_c10d.ProcessGroupHCCL
     for name in dir(group):
         if name != "send" and "torch.Tensor" in (getattr(group, name).__doc__ or ""):
-            edits.wrap(group, name, watching)
+            edits.wrap(group, name, functools.partial(_reporting_first, observer))

@@ -28,6 +28,14 @@ def test_a_mode_is_handed_the_function_that_was_called(function, argument):
     assert mode.seen[0] is function and mode.seen.count(function) == 1
 
 
+@pytest.mark.parametrize("function", [torch.linalg.norm, torch.special.softmax])
+def test_a_mode_is_handed_the_functions_of_torchs_submodules(function):
+    x = torch.ones(2)
+    with Recording() as mode:
+        function(x, dim=0)
+    assert mode.seen == [function]
+
+
 def test_a_mode_may_choose_cuda_itself():
     class OnCuda(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -27,13 +27,13 @@ _PARTS_WITH_TABLES = ("torch.ao.quantization.", "torch.masked.", "torch._library
 
 def apply(edits: Edits) -> None:
     wrappers = dict(torch_private.WRAPPED_METHODS)
-    # A C function finds the object that it hands over by looking up its own name in one of these two places.
+    # A C function finds the object that it hands over by looking up its own name in one of these places.
     for wrapper, builtin in torch_private.WRAPPED_BUILTINS.items():
         name = builtin.__name__
         if getattr(_C._VariableFunctions, name, None) is builtin:
             torch_private.set_on_c_class(edits, _C._VariableFunctionsClass, name, staticmethod(wrapper))
-        elif vars(_C._fft).get(name) is builtin:
-            edits.set(_C._fft, name, wrapper)
+        elif homes := [home for home in (_C._fft, _C._linalg, _C._special) if vars(home).get(name) is builtin]:
+            edits.set(homes[0], name, wrapper)
         else:
             continue
         wrappers[wrapper] = builtin
