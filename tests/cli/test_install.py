@@ -50,7 +50,7 @@ class Machine:
     def offers(self, name, version, *requires, tag="py3-none-any", folder=None, source=None):
         with zipfile.ZipFile((folder or self.wheels) / f"{name}-{version}-{tag}.whl", "w") as wheel:
             for file, text in files_of(name, version, requires, tag).items():
-                wheel.writestr(file, text)
+                wheel.writestr(file, text + f"{name}/__init__.py,,\n" * bool(source and file.endswith("RECORD")))
             if source:
                 wheel.writestr(f"{name}/__init__.py", source)
 
@@ -237,6 +237,22 @@ def test_triton_is_installed_for_a_checkout_unless_triton_ascend_is_there(machin
     if has_ascends:
         machine.has("triton_ascend", "3.2")
     assert ("triton" in machine.install("-r", "requirements.txt")[0]) != has_ascends
+
+
+def test_an_optional_triton_stays_out_when_the_command_is_repeated(machine):
+    machine.offers("model", "1", "triton", source="try: import triton\nexcept ImportError: pass")
+    assert [machine.install("model")[0] for _ in range(2)] == [{"model": "1"}, {}]
+
+
+def test_no_deps_brings_no_triton(machine):
+    machine.offers("model", "1", "triton", source="import triton")
+    assert machine.install("--no-deps", "model")[0] == {"model": "1"}
+
+
+def test_the_users_pin_of_a_cpu_build_wins_over_that_of_its_gpu_build(machine):
+    machine.offers("onnxruntime", "1.17")
+    machine.offers("onnxruntime", "1.20")
+    assert machine.install("onnxruntime-gpu==1.20", "onnxruntime==1.17")[0] == {"onnxruntime": "1.17"}
 
 
 def test_a_missing_torch_is_not_installed(bare):

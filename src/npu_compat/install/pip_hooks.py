@@ -24,6 +24,7 @@ from pip._internal.metadata import select_backend
 from pip._internal.req.constructors import install_req_from_line
 from pip._internal.resolution.resolvelib.resolver import Resolver
 from pip._vendor.packaging.requirements import Requirement
+from pip._vendor.packaging.utils import canonicalize_name
 
 from npu_compat.diagnosis.scan.scripts import package_at
 from npu_compat.install import triton
@@ -117,6 +118,10 @@ class _Hooks:
 
     def _resolve(self, resolve: Any, resolver: Any, lines: Iterable[Any], **options: Any) -> Any:
         self._resolver = resolver
+        lines = list(lines)
+        self.policy.named_by_user = {
+            canonicalize_name(line.name) for line in lines if line.name and line.match_markers()
+        }
         kept = list(self._user_requirements(lines))
         try:
             resolved = resolve(resolver, kept, **options)
@@ -145,10 +150,13 @@ class _Hooks:
         chosen = {each.project_name: str(each.version) for each in self._resolver._result.mapping.values()}
         asked = self._triton_requests.items()
         requests = {name: each for (name, version), each in asked if chosen.get(name, "") == version}
+        if self._resolver.ignore_dependencies:  # A newer pip lists a package's dependencies even then.
+            requests = {name: each for name, each in requests.items() if not name}
         if "triton" in chosen or (self._resolver.ignore_dependencies and not requests):
             return None
         packages = [each for name, each in resolved.requirements.items() if each.user_supplied or name in requests]
-        is_needed = triton.is_needed([*self._project_folders, *self._files_of(packages)])
+        installed = [name for name in requests if name and name not in resolved.requirements]
+        is_needed = triton.is_needed([*self._project_folders, *self._files_of(packages)], installed)
         if not (requests or is_needed):
             return None
         parent, declared = next(iter(requests.items()), (None, None))

@@ -93,6 +93,7 @@ def _release_for(name: str, torch: Version) -> str:
 class Policy:
     def __init__(self, offers: Callable[[str], list[Offer]]) -> None:
         self._offers = offers
+        self.named_by_user: set[str] = set()
         self._kept = {name: version for name in NEVER_CHANGED if (version := _installed(name))}
         self._torch = self._kept.get("torch")
         needs = [(name, each) for name in self._kept for each in _dependencies_of(name)]
@@ -196,7 +197,8 @@ class Policy:
     def _take_cpu_build(self, name: str, requirement: Requirement) -> Decision:
         if name == "onnxruntime" and _installed("onnxruntime-cann"):
             return Decision(None, "It needs an NVIDIA card. The installed onnxruntime-cann stays in its place.")
-        if replacement := self._nearest(name, requirement) or (name if _installed(name) else None):
+        wanted = None if name in self.named_by_user else requirement  # The two builds may be pinned differently.
+        if replacement := self._nearest(name, wanted) or (name if _installed(name) else None):
             return Decision(replacement, f"It needs an NVIDIA card. Its CPU build, {replacement}, is used.")
         reason = f"It needs an NVIDIA card, and its CPU build, {name}, is NOT installed: no index has it."
         return Decision(None, reason, is_missing=True)

@@ -6,6 +6,7 @@ its kernels when it finds it, and those cannot run here. So only the project's s
 
 from __future__ import annotations
 
+import importlib.metadata
 import re
 import tempfile
 import zipfile
@@ -18,9 +19,10 @@ from npu_compat.diagnosis.scan import incompatibilities, repository
 _MENTION = re.compile(rb"\btriton\b")
 
 
-def is_needed(sources: Iterable[Path]) -> bool | None:
+def is_needed(sources: Iterable[Path], installed: Iterable[str] = ()) -> bool | None:
     """True if a job stops without Triton, False if each import of it is optional, and None if there is no import."""
     answers = {_in_wheel(source) if zipfile.is_zipfile(source) else _in_folder(source) for source in sources}
+    answers.update(map(_in_installed, installed))
     return True if True in answers else False if False in answers else None
 
 
@@ -32,8 +34,20 @@ def _in_wheel(wheel: Path) -> bool | None:
         return _in_folder(Path(folder))
 
 
+def _in_installed(name: str) -> bool | None:
+    package = next(iter(importlib.metadata.distributions(name=name)), None)
+    if package is None:
+        return None
+    site = Path(str(package.locate_file("")))
+    own = (file for file in package.files or () if file.parts[0] not in ("..", *NATIVE_BY_DEFAULT))
+    return _in_files(site, [site / file for file in own if file.suffix == ".py" and (site / file).is_file()])
+
+
 def _in_folder(folder: Path) -> bool | None:
-    files = repository.python_files(folder) if folder.is_dir() else []
+    return _in_files(folder, repository.python_files(folder) if folder.is_dir() else [])
+
+
+def _in_files(folder: Path, files: list[Path]) -> bool | None:
     if not any(_MENTION.search(file.read_bytes()) for file in files):
         return None
     findings = repository.scan_files(folder, files).findings
