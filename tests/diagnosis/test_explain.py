@@ -84,6 +84,9 @@ MESSAGES = {
     "missing-extension": "ImportError: cannot import name '_C' from 'detectron2' (/opt/detectron2/__init__.py)",
     "not-supplied": "ImportError: flash_attn.models is not supplied by npu_compat's stand-in for flash-attn 2.8.3.",
     "stand-in-refused": 'File "/a/npu_compat/standins/decord/x.py", line 3\n    raise\nValueError: k and v go together',
+    "video-needs-pyav": "ModuleNotFoundError: No module named 'decord'",
+    "nvidia-smi-refused": "nvidia-smi (npu_compat's stand-in, for Ascend NPUs): topo is not supported. It answers",
+    "colossalai-kernel": "AssertionError: No usable kernel found for CPUAdamLoader on the current machine.",
     "not-emulated": "error code is 207000\nEmulated CANN: aclrtFoo is not emulated",
     "fused-operator-refused": "RuntimeError: npu_rms_norm: no kernel for torch.int32 with torch.int32",
     "emulator-refused": "Emulated CANN: the copy is longer than its destination",
@@ -228,6 +231,21 @@ def test_a_missing_extension_is_given_its_package(file, source, error, block_siz
     log = "".join(f"[rank1]: {line}\n" for line in lines).encode()
     (finding,) = find_in_blocks(log[at : at + block_size] for at in range(0, len(log), block_size))
     assert finding.error.name == "missing-extension" and "NPU_COMPAT_NATIVE=detector," in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "error"),
+    [
+        ("/train.py", "if use_cuda:", "NameError: name 'use_cuda' is not defined"),
+        ("/train.py", "from utils import move_to_cuda", "ImportError: cannot import name 'move_to_cuda' from 'utils'"),
+        ("/train.py", "x_cuda.sum()", "AttributeError: 'NoneType' object has no attribute 'sum'"),
+        ("/train.py", "import flash_attn_interface", "ModuleNotFoundError: No module named 'flash_attn_interface'"),
+        ("/a/npu_compat/standins/norms.py", "dist.all_reduce(x)", "RuntimeError: Connection reset by peer"),
+        ("/a/npu_compat/emulator/guest/kernels.py", "op(x)", "RuntimeError: DataLoader worker (pid 3) exited"),
+    ],
+)
+def test_an_error_that_only_looks_like_ours_gets_no_cause(file, source, error):
+    assert find_in_text(f'  File "{file}", line 9\n    {source}\n{error}\n') == []
 
 
 def test_each_known_error_has_a_text_and_names_only_errors_that_exist():

@@ -9,8 +9,9 @@ _CUDA_LIBRARY = (
     r"\b(lib(?:cu(?:da|blas|dnn|fft|sparse|pti)|nccl|nvrtc|nvidia|npp|(?:torch|c10)_cuda)[\w.-]{0,40}): cannot open"
 )
 
-# Compiled modules are named _C, _ext or *_cuda by custom.
-_EXTENSION = r"(?:_C|_ext|\w+_(?:cuda|CUDA)(?:_ext)?)"
+# Compiled modules are named _C, _ext or *_cuda by custom. Flags, helpers and tensors end in _cuda too.
+_ORDINARY = r"(?i:(?:\w*_)?(?:to|use|has|have|is|on|no|with|enable|check|require)|\w|batch|inputs?|model)_(?i:cuda)\b"
+_EXTENSION = rf"(?:_C|_ext|(?!{_ORDINARY})\w+_(?:cuda|CUDA)(?:_ext)?)"
 _MISSING_EXTENSION = (
     rf"NameError: name '{_EXTENSION}'|No module named '(?:[\w.]+\.)?{_EXTENSION}'|cannot import name '{_EXTENSION}'"
     rf"|module '[\w.]+' has no attribute '{_EXTENSION}'|(?s:\b{_EXTENSION}\..*'NoneType' object has no attribute)"
@@ -34,6 +35,14 @@ ERRORS = (
         reads_traceback=True,
         detail=tracebacks.package_of,
         no_detail="<the failing package>",
+    ),
+    KnownError(
+        "colossalai-kernel",
+        "ColossalAI has no kernel ({}) for this machine. On x86-64 even its CPU Adam is a CUDA extension.",
+        "Use torch's own optimizer or layer, such as torch.optim.Adam for HybridAdam. NPU_COMPAT_NATIVE does not help.",
+        ("No usable kernel found for ",),
+        only_if=r"Error: No usable kernel found for \w+Loader",
+        detail=r"found for (\w+)",
     ),
     KnownError(
         "cuda-extension",
@@ -132,7 +141,7 @@ ERRORS = (
             "No module named 'flash_attn",
             "the package flash_attn seems to be not installed",
         ),
-        unless=HARMLESS,
+        unless=rf"{HARMLESS}|'flash_attn_(interface|3)",  # FlashAttention-3 is not supplied.
     ),
     KnownError(
         "nvidia-triton",

@@ -1,8 +1,11 @@
 """Errors that npu_compat's own emulator and stand-ins raise."""
 
+from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.diagnosis.errors.known.entry import ECHO, HARMLESS, KnownError
 
 _MESSAGE = r"(?:Error|Exception): ([^\r\n]{1,300}?)\.?\s*$"
+# An error that only passes through our code, such as a lost rank, has no raise statement in its last frame.
+_RAISED_THERE = r"[\r\n][^\r\n]*\braise\b"
 
 ERRORS = (
     KnownError(
@@ -19,11 +22,30 @@ ERRORS = (
         "npu_compat's stand-in for a CUDA package refused a call: {}.",
         "Change the argument or drop the option that the message names. The frame above the stand-in's is the caller.",
         ("npu_compat/standins/", "npu_compat's "),
-        only_if=_MESSAGE,
+        only_if=rf"(?s){_RAISED_THERE}.*{_MESSAGE}|(?=(?:Error|Exception): .*npu_compat's ){_MESSAGE}",
         unless=HARMLESS,
         reads_traceback=True,
         vagueness=ECHO,
         detail=_MESSAGE,
+    ),
+    KnownError(
+        "video-needs-pyav",
+        "{} is absent or does not load, and npu_compat does not stand in for it here. PyAV may be missing or too old.",
+        f"Import npu_compat first, and install PyAV: {INSTALL_VIDEO}",
+        ("npu_compat can replace it", "No module named 'decord'", "No module named 'torchcodec'"),
+        unless=HARMLESS,
+        replaces="media-library",
+        detail="(decord|torchcodec)",
+        no_detail="A video library",
+    ),
+    KnownError(
+        "nvidia-smi-refused",
+        "npu_compat's stand-in for nvidia-smi did not answer: {}.",
+        "If the script needs that answer, take it from `npu-smi info` or `npu-compat devices`.",
+        ("nvidia-smi (npu_compat's stand-in",),
+        kind="warning",
+        detail=r"NPUs\): (.{1,200}?)\.(?: |$)",
+        no_detail="the line says why",
     ),
     KnownError(
         "not-emulated",
@@ -49,6 +71,7 @@ ERRORS = (
         "Change the argument that the message names. The emulator follows CANN's rules, so a card would refuse it too.",
         ("npu_compat/emulator/guest/", "Emulated CANN: "),
         only_if=f"Emulated CANN: |{_MESSAGE}",
+        unless="DataLoader worker|KeyboardInterrupt",
         reads_traceback=True,
         vagueness=ECHO,
         detail=r"(?:Emulated CANN|Error): ([^\r\n]{1,300}?)\.?\s*$",
