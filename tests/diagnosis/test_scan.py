@@ -370,6 +370,47 @@ def test_a_script_is_followed_through_its_imports(scanned, tmp_path, monkeypatch
     ]
 
 
+NET = {"train.py": "from net import Net\nfit(Net())"}
+MAIN = "\nif __name__ == '__main__': main()"
+STOPPING = {
+    "sys.path": {"train.py": "import sys\nsys.path.append('third_party')\nimport a", "third_party/a.py": "import cupy"},
+    "scripts folder": {"scripts/train.py": "import lib.a" + MAIN, "lib/__init__.py": "", "lib/a.py": "import cupy"},
+    "main module": {"lib/__main__.py": "import cupy", "lib/__init__.py": "", "convert.py": MAIN},
+    "declared extension": {"train.py": "import chamfer", "ops/setup.py": "CUDAExtension('chamfer', ['a.cu'])"},
+    "framework hook": {**NET, "net.py": "class Net:\n  def training_step(self): import cupy"},
+    "class body": {"train.py": "import net", "net.py": "class Net: import cupy"},
+    "dictionary": {"train.py": "from net import build\nmodels = {'a': build()}", "net.py": "def build(): import cupy"},
+    "renamed twice": {**NET, "net.py": "from a import build as Net", "a.py": "def build(): import cupy"},
+    "registry": {
+        "train.py": "import nets",
+        "nets/__init__.py": "import importlib\nfor name in names: importlib.import_module(name)",
+        "nets/a.py": "import cupy",
+    },
+    "own triton folder": {"ops/a.py": "import triton" + MAIN, "ops/__init__.py": "", "ops/triton/__init__.py": ""},
+    "HybridAdam": {"train.py": "from colossalai.nn.optimizer import HybridAdam\nHybridAdam(weights)"},
+    "not the CPU": {"train.py": "if x.device.type != 'cpu': import cupy"},
+    "count of cards": {"train.py": "if torch.cuda.device_count() > 0: import cupy"},
+    "first rank": {"train.py": "if dist.is_available():\n  if rank == 0: import cupy"},
+    "NVML": {"train.py": "try:\n  import pynvml\n  pynvml.nvmlInit()\nexcept ImportError: pass"},
+    "first use": {
+        "train.py": "from torch.utils.cpp_extension import load\ns = ['a.cu']\nif m is None: m = load('a', s)"
+    },
+    "shell variable": {"run.sh": 'cd job\nCMD="python train.py"\nsrun $CMD', "job/train.py": "import cupy"},
+    "second shell": {"run.sh": "bash b/go.sh", "b/go.sh": 'python $(dirname "$0")/a.py', "b/a.py": "import cupy"},
+}
+
+
+@pytest.mark.parametrize("name", STOPPING)
+def test_a_job_that_stops_has_a_blocker_from_its_folder_and_from_its_script(scanned, tmp_path, name):
+    for result in scanned(STOPPING[name]), scan(tmp_path / next(iter(STOPPING[name]))):
+        assert not all(found.guarded for found in result.findings)
+
+
+def test_an_installed_command_is_an_entry_point(scanned):
+    files = {"pyproject.toml": "[project.scripts]\ngo = 'lib.cli:main'", "convert.py": MAIN, "lib/__init__.py": ""}
+    assert [found.guarded for found in scanned({**files, "lib/cli.py": "def main(): import cupy"}).findings] == [False]
+
+
 def test_a_folders_examples_and_plug_ins_stop_no_job(scanned):
     reasons = {each.file: each.why_guarded for each in scanned(DETECTOR).findings if "model" not in each.file}
     assert reasons == {

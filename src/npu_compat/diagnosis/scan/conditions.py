@@ -13,10 +13,16 @@ _ASKS_FOR_A_PACKAGE = re.compile(
     r"avail|installed|find_spec|import|(\b|_)(has|have)_|_found\b|TYPE_CHECKING|CUDA_HOME", re.IGNORECASE
 )
 _ASKS_FOR_CUDA = re.compile(
-    r"\b(is|use|has|have|on)_(cuda|gpu)\b|(cuda|gpu)[._](is_)?available|version\.cuda|== 'cuda'|startswith\('cuda",
+    r"\b(is|use|has|have|on)_(cuda|gpu)\b|(cuda|gpu)[._](is_)?available|version\.cuda|== 'cuda'|startswith\('cuda"
+    r"|^(\w+\.)?cuda$|^'cuda' in |cuda\.device_count\(\)( > 0| >= 1)?$|^[\w.]*get_device_capability.* >= \(?[78]\b",
     re.IGNORECASE,
 )
-_NAMES_A_STAND_IN = re.compile(rf"(?<![a-z])({'|'.join(STAND_INS)})(?![a-z]|_3|_4|_interface)", re.IGNORECASE)
+_ASKS_FOR_TORCH = re.compile(r"\b(dist|distributed|cudnn|nccl)\.is_(nccl_)?available|\bis_torch_available")
+# These tests are no option of a job, so an ordinary job may take either branch.
+_IS_NO_OPTION = re.compile(
+    r"(not )?[\w.]*(rank(\(\))? [=!]= 0|is_main_process(\(\))?|\.training|\.numel\(\) (==|>) 0)|len\(.*\) == 0"
+)
+_NAMES_A_STAND_IN = re.compile(rf"(?<![a-z])({'|'.join(STAND_INS)}|flash$)(?![a-z]|_3|_4|_interface)", re.IGNORECASE)
 
 
 class Guard(NamedTuple):
@@ -35,7 +41,7 @@ class Guard(NamedTuple):
         """The guard of the branch that runs when `test` comes out as `outcome`."""
         value = value_of(test, sees_cuda)
         if value is None:
-            return self._replace(is_conditional=True)
+            return self if _IS_NO_OPTION.fullmatch(ast.unparse(test)) else self._replace(is_conditional=True)
         if value != outcome:
             return self._replace(never_runs=True)
         return self._replace(is_cuda_branch=self.is_cuda_branch or value_of(test, sees_cuda=False) != outcome)
@@ -73,6 +79,13 @@ def _exception_from(statement: ast.stmt) -> str | None:
     return "SystemExit" if is_exit else None
 
 
+def fills_a_cache(node: ast.If) -> bool:
+    """Whether this is `if x is None: x = ...`, which the first call always runs."""
+    name, _, rest = ast.unparse(node.test).partition(" is ")
+    targets = (target for each in node.body if isinstance(each, ast.Assign) for target in each.targets)
+    return rest == "None" and name in map(ast.unparse, targets)
+
+
 def value_of(test: ast.expr, sees_cuda: bool) -> bool | None:
     """How a test comes out under the layer, or None if that depends on the job. An optional package is absent."""
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
@@ -85,20 +98,24 @@ def value_of(test: ast.expr, sees_cuda: bool) -> bool | None:
             return deciding
         return None if None in values else not deciding
     if isinstance(test, ast.Compare) and isinstance(test.comparators[0], ast.Constant):
-        return _value_of_comparison(test.left, test.ops[0], test.comparators[0].value, sees_cuda)
+        if isinstance(test.ops[0], ast.Is | ast.Eq | ast.IsNot | ast.NotEq):
+            return _value_of_comparison(test.left, test.ops[0], test.comparators[0].value, sees_cuda)
+        return sees_cuda if _ASKS_FOR_CUDA.search(ast.unparse(test)) else None
     if isinstance(test, ast.Constant):
         return bool(test.value)
     text = ast.unparse(test)
     if _ASKS_FOR_CUDA.search(text):
         return sees_cuda
+    if _ASKS_FOR_TORCH.search(text):
+        return True
     return bool(_NAMES_A_STAND_IN.search(text)) if _ASKS_FOR_A_PACKAGE.search(text) else None
 
 
 def _value_of_comparison(left: ast.expr, operator: ast.cmpop, constant: object, sees_cuda: bool) -> bool | None:
-    if not isinstance(operator, ast.Is | ast.Eq | ast.IsNot | ast.NotEq):
-        return None
     if constant == "cuda":
         is_equal: bool | None = sees_cuda
+    elif constant == "cpu" and ast.unparse(left).endswith("device.type"):
+        is_equal = False if sees_cuda else None
     elif constant is None or isinstance(constant, bool):
         value = value_of(left, sees_cuda)
         is_equal = None if value is None else value == bool(constant)

@@ -11,7 +11,17 @@ from npu_compat.standins.table import STAND_INS, StandIn
 
 _MAX_NAME_PARTS = 8  # No module in the table or in a stand-in lies deeper.
 # These import on Ascend, so an incompatibility in one is reported where it is used.
-_HARMLESS_TO_IMPORT = ("torch", "torch_npu", "transformers", "diffusers", "torchao", "pynvml", "nvidia_smi", "py3nvml")
+_HARMLESS_TO_IMPORT = (
+    "torch",
+    "torch_npu",
+    "transformers",
+    "diffusers",
+    "torchao",
+    "pynvml",
+    "nvidia_smi",
+    "py3nvml",
+    "colossalai",
+)
 # By custom, a compiled module is named _C or _ext, or ends in _cuda.
 _EXTENSION_NAME = re.compile(r"_C|_ext|\w+_(cuda|CUDA)(_ext)?")
 _SERVED_BY_THE_LAYER = re.compile(
@@ -94,6 +104,11 @@ INCOMPATIBILITIES = (
     TRITON,
     FLASH_ATTN_PART,
     Incompatibility("apex.amp", "Use torch.autocast.", options="(half_precision_backend|fp16_backend)=apex"),
+    Incompatibility(
+        "ColossalAI's Adam",
+        "On x86-64 its kernel is a CUDA extension. Use torch.optim.Adam.",
+        "colossalai.nn.optimizer.HybridAdam colossalai.nn.optimizer.CPUAdam",
+    ),
     Incompatibility("CuPy", "Use torch tensors on the card, or NumPy on the CPU.", "cupy cupyx", r"cupy(-cuda\w+)?"),
     Incompatibility(
         "NVML",
@@ -106,7 +121,7 @@ INCOMPATIBILITIES = (
         "FP8",
         "A2 and A3 cards store FP8 but cannot compute in it. Switch the option off, and compute in bf16.",
         "torch._scaled_mm torch._scaled_grouped_mm torchao.float8 msamp deep_gemm transformers.FbgemmFp8Config "
-        "transformer_engine.pytorch.fp8_autocast",
+        "transformer_engine.pytorch.fp8_autocast transformer_engine.pytorch.autocast",
         r"deep-gemm|ms-amp",
         r"(mixed_precision|quantization|kv_cache_dtype|precision)=(fp8|float8)\w*|fp8=(true|e4m3|hybrid)"
         r"|fp8_format=\w+|use_fp8=true",
@@ -127,7 +142,7 @@ INCOMPATIBILITIES = (
     Incompatibility(
         "CUDA kernel package",
         CUDA_EXTENSION.alternative,
-        "deep_ep tinycudann nvdiffrast diff_gaussian_rasterization gsplat fast_hadamard_transform flash_mla",
+        "deep_ep tinycudann nvdiffrast diff_gaussian_rasterization simple_knn gsplat fast_hadamard_transform flash_mla",
         r"deep-ep|fast-hadamard-transform|flash-mla|tinycudann|tiny-cuda-nn|nvdiffrast|gsplat|spconv-cu\d+",
     ),
     Incompatibility(

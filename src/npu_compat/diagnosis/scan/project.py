@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from npu_compat.core import packages
@@ -17,6 +18,10 @@ _SIDE_FOLDER = re.compile(
     r"(^|/)(\.\w+|docs?|dockers?|examples?|demos?|tutorials?|notebooks?|bench(marks?)?|tools|scripts|ci|cicd|"
     r"applications|experimental|third_party|3rdparty)/"
 )
+_JOB = re.compile(r"(^|/)(tools|scripts)/((pre)?train|fine_?tune)(_net)?\.py$")
+_DECLARED_EXTENSION = re.compile(rb"(?:CUDAExtension|\bextension)\(\s*(?:name\s*=\s*)?['\"]([\w.]+)['\"]")
+_COMMAND = re.compile(rb"=\s*['\"]?([\w.]+):(\w+)['\"]")
+_DEEPEST_SETUP = 4
 
 
 def is_test(file: str) -> bool:
@@ -25,14 +30,22 @@ def is_test(file: str) -> bool:
 
 def is_aside(file: str) -> bool:
     """Whether a file lies among a project's examples, tools or documents, and not in its main code."""
-    return bool(_SIDE_FOLDER.search(file))
+    return bool(_SIDE_FOLDER.search(_JOB.sub(r"\1", file)))
 
 
 def root_above(script: Path) -> Path:
     """The nearest folder that looks like a project's top, or else the one above the script's package."""
     marked = (folder for folder in script.parents if any((folder / mark).exists() for mark in _MARKS_A_PROJECT))
-    outside_packages = (folder for folder in script.parents if not (folder / "__init__.py").exists())
-    return next(marked, None) or next(outside_packages, script.parent)
+    unmarked = (
+        each for each in script.parents if not ((each / "__init__.py").exists() or each.name in ("tools", "scripts"))
+    )
+    return next(marked, None) or next(unmarked, script.parent)
+
+
+def _matches_in(files: Iterable[Path], pattern: re.Pattern[bytes]) -> Iterator[re.Match[bytes]]:
+    for file in files:
+        if os.path.isfile(file) and os.access(file, os.R_OK):
+            yield from pattern.finditer(file.read_bytes())
 
 
 class Project:
@@ -40,6 +53,25 @@ class Project:
         self.root = root
         self._is_file = functools.cache(os.path.isfile)
         self._search_path = functools.cache(self._folders_searched_from)
+        self._added_folders: dict[Path, None] = {}
+
+    @functools.cached_property
+    def extensions(self) -> set[str]:
+        """The modules that a setup.py of the project compiles from CUDA."""
+        setups = (file for depth in range(_DEEPEST_SETUP) for file in self.root.glob("[!.]*/" * depth + "setup.py"))
+        return {found[1].decode() for found in _matches_in(setups, _DECLARED_EXTENSION)}
+
+    def commands(self) -> Iterator[tuple[Path, str]]:
+        """The file and the function of each command that the project installs."""
+        for found in _matches_in([self.root / "pyproject.toml", self.root / "setup.py"], _COMMAND):
+            files, rest = self.resolve(found[1].decode(), self.root / "setup.py")
+            if files and not rest:
+                yield files[-1], found[2].decode()
+
+    def search_also(self, folder: str, file: Path) -> None:
+        """Notes a folder that this file puts on sys.path. It may be relative to any folder above the file."""
+        places = (Path(os.path.normpath(each / folder)) for each in file.parents if each.is_relative_to(self.root))
+        self._added_folders.update((place, None) for place in places if os.path.isdir(place))
 
     def is_package(self, folder: Path) -> bool:
         return self._is_file(folder / "__init__.py")
@@ -70,7 +102,9 @@ class Project:
                 return files, depth
         return files, len(parts)
 
-    def resolve(self, dotted: str, importer: Path, is_script: bool = False) -> tuple[list[Path], list[str]]:
+    def resolve(
+        self, dotted: str, importer: Path, is_script: bool = False, guesses: bool = True
+    ) -> tuple[list[Path], list[str]]:
         """The project's files that this import runs, and the rest of the name, which is not a file of the project."""
         level = len(dotted) - len(dotted.lstrip("."))
         parts = dotted.lstrip(".").split(".")[:_MAX_PACKAGE_DEPTH]
@@ -78,7 +112,9 @@ class Project:
             base = importer.parents[min(level, len(importer.parents)) - 1]
             files, found = self._files_under(base, parts)
             return [base / "__init__.py"] * self.is_package(base) + files, parts[found:]
-        folders = [importer.parent] * is_script + self._search_path(importer.parent)
+        folders = self._search_path(importer.parent)
+        if guesses:
+            folders = [importer.parent] * is_script + folders + list(self._added_folders)
         candidates = (self._files_under(folder, parts) for folder in folders)
         files, found = next((each for each in candidates if each[0]), ([], 0))
         return files, parts[found:]
@@ -87,7 +123,6 @@ class Project:
         """Whether a module may define this name in Python. Only a package can also hold a compiled one."""
         if file.name != "__init__.py":
             return True
-        definition = (
-            rf"(def|class) {name}\b|\b{name}\s*[=:]|from \.*\w[\w.]* import (\([^)]*|[^\n]*)(\b{name}\b(?! as)|\*)"
-        )
+        definition = rf"(def|class) {name}\b|\b{name}(, \w+)*\s*[=:]"
+        definition += rf"|from \.*\w[\w.]* import (\([^)]*|[^\n]*)(\b{name}\b(?! as)|\*)"
         return bool(re.search(definition.encode(), file.read_bytes()))

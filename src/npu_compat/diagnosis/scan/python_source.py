@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from npu_compat.diagnosis.scan import incompatibilities, scripts
-from npu_compat.diagnosis.scan.conditions import Guard
+from npu_compat.diagnosis.scan.conditions import Guard, fills_a_cache
 from npu_compat.diagnosis.scan.incompatibilities import Hit, Incompatibility
 from npu_compat.diagnosis.scan.project import Project
 from npu_compat.diagnosis.scan.reach import ModuleFacts
@@ -17,7 +17,10 @@ from npu_compat.diagnosis.scan.reach import ModuleFacts
 _COMPILERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_inline")
 _CUDA_SOURCES = re.compile(r"\.cu['\"]|cuda_sources=(?!None|\[\])|with_cuda=True|extra_cuda_cflags=")
 _CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cublas|cudnn|nccl|nvidia-ml|nvrtc)\.so")
+_IS_MAIN = re.compile(r"(==|in) \W*__main__|__main__' ==")
 _SHELL_CALLS = ("os.system", "os.popen", "subprocess.")
+# These packages import well, so a handler for ImportError does not catch their failure.
+_RAISED = {"pynvml": "NVMLError", "torch": "RuntimeError"}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
@@ -44,10 +47,11 @@ class Reader:
         self._hits: list[Hit] = []
         self._scope = ""
         self._is_in_function = False
+        self._tree = ast.Module([], [])
         self.facts = ModuleFacts()
 
     def read(self, tree: ast.Module) -> list[Hit]:
-        self._hits = []
+        self._hits, self._tree = [], tree
         self._block(tree.body, Guard())
         return self._hits
 
@@ -55,7 +59,8 @@ class Reader:
         self, node: ast.stmt | ast.expr | ast.keyword, found: Incompatibility | None, guard: Guard, is_use: bool = True
     ) -> None:
         if found:
-            self._hits.append(Hit(node.lineno, found, guard.handles(guard.raises), is_use, self._scope, guard))
+            scope = self._scope if self._is_in_function else ""  # The body of a class runs at import.
+            self._hits.append(Hit(node.lineno, found, guard.handles(guard.raises), is_use, scope, guard))
 
     def _block(self, statements: Iterable[ast.stmt], guard: Guard) -> None:
         for statement in statements:
@@ -63,7 +68,7 @@ class Reader:
                 self._import(statement, guard)
             elif isinstance(statement, _Definition):
                 self._definition(statement, guard)
-            elif isinstance(statement, ast.If) and not self._scope and "__main__" in ast.unparse(statement.test):
+            elif isinstance(statement, ast.If) and not self._scope and _IS_MAIN.search(ast.unparse(statement.test)):
                 self._main_block(statement, guard)
             else:
                 self._statement(statement, guard)
@@ -96,7 +101,8 @@ class Reader:
                 self._add(
                     decorator, incompatibilities.TRITON_KERNEL, guard._replace(raises=self._raised_without_triton())
                 )
-        self._expressions(list(node.bases) if isinstance(node, ast.ClassDef) else list(node.args.defaults), guard)
+        heading = node.bases if isinstance(node, ast.ClassDef) else [*node.args.defaults, *node.args.kw_defaults]
+        self._expressions(list(heading), guard)
         self._block(node.body, guard)
         self._scope, self._is_in_function = outer
 
@@ -110,7 +116,7 @@ class Reader:
         inner["cases"] = guard._replace(is_conditional=True)
         first_hit = len(self._hits)
         if isinstance(node, ast.If):
-            inner["body"] = guard.checking(node.test, True, self._sees_cuda)
+            inner["body"] = guard if fills_a_cache(node) else guard.checking(node.test, True, self._sees_cuda)
             inner["orelse"] = guard.checking(node.test, False, self._sees_cuda)
         elif isinstance(node, ast.With):
             for item in node.items:
@@ -141,8 +147,10 @@ class Reader:
                 dotted = "." * node.level + ".".join(filter(None, [node.module, alias.name]))
                 name, meaning = alias.asname or alias.name, dotted
             is_own, found = self._follow(dotted, guard, is_module=isinstance(node, ast.Import))
-            self._imported[name] = f".{meaning}" if is_own else meaning
+            self._imported[name] = f".{meaning}" if is_own and incompatibilities.fails_at_import(dotted) else meaning
             self._unbound.pop(name, None)
+            if is_own and alias.asname:
+                self.facts.aliases.add((name, dotted.rpartition(".")[2]))
             if found and incompatibilities.fails_at_import(dotted):
                 self._add(node, found, guard)
                 if guard.caught:
@@ -152,8 +160,12 @@ class Reader:
 
     def _follow(self, dotted: str, guard: Guard, is_module: bool) -> tuple[bool, Incompatibility | None]:
         """Records an import. Returns whether it names the project's own code, and what is wrong with it."""
-        files, rest = self._project.resolve(dotted, self._file, self.facts.is_script)
+        # A folder such as ops/triton must not hide the real package on the strength of a guess about sys.path.
+        guesses = not incompatibilities.of_name(dotted)
+        files, rest = self._project.resolve(dotted, self._file, self.facts.is_script, guesses)
         self.facts.imports[self._scope].update((file, guard) for file in files)
+        if rest and (dotted if is_module else dotted.rpartition(".")[0]) in self._project.extensions:
+            return True, incompatibilities.CUDA_EXTENSION
         if not files and not dotted.startswith("."):
             is_compiled = incompatibilities.names_an_extension(dotted, is_module)
             return False, incompatibilities.of_name(dotted) or (
@@ -183,10 +195,15 @@ class Reader:
                 waiting.append((node.test, guard))
                 waiting.append((node.body, guard.checking(node.test, True, self._sees_cuda)))
                 waiting.append((node.orelse, guard.checking(node.test, False, self._sees_cuda)))
+            elif isinstance(node, ast.Dict | ast.Set):  # Each call in it runs, but a bare name is only a choice.
+                choice = guard._replace(is_conditional=True)
+                waiting += (
+                    (each, guard if isinstance(each, ast.Call) else choice) for each in ast.iter_child_nodes(node)
+                )
             elif not isinstance(node, ast.Compare) or any(isinstance(part, ast.Call) for part in ast.walk(node)):
                 if isinstance(node, ast.Call):
                     self._call(node, guard)
-                elif isinstance(node, ast.BoolOp | ast.Dict):  # One of its parts is chosen, and the rest are not used.
+                elif isinstance(node, ast.BoolOp):  # One of its parts is chosen, and the rest are not used.
                     guard = guard._replace(is_conditional=True)
                 waiting.extend((child, guard) for child in ast.iter_child_nodes(node))
 
@@ -204,7 +221,12 @@ class Reader:
         # A name whose import fails has been reported there.
         is_reported = incompatibilities.of_name(imported) and incompatibilities.fails_at_import(imported)
         if imported and not is_reported:
-            self._add(node, incompatibilities.of_name(self._full_name(node)), guard)
+            name = self._full_name(node)
+            self._add(
+                node,
+                incompatibilities.of_name(name),
+                guard._replace(raises=_RAISED.get(name.partition(".")[0], guard.raises)),
+            )
 
     def _call(self, call: ast.Call, guard: Guard) -> None:
         for keyword in call.keywords:
@@ -218,11 +240,19 @@ class Reader:
         first = call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else None
         if function in _COMPILERS:
             has_cuda_sources = function.endswith("inline") and len(call.args) > 2
-            if has_cuda_sources or _CUDA_SOURCES.search(ast.unparse(call)):
+            text = ast.unparse(call)
+            lists_sources = re.search(r"\.c(pp|c)?['\"]", text)  # If it does not, a variable of this file holds them.
+            if has_cuda_sources or _CUDA_SOURCES.search(text if lists_sources else ast.unparse(self._tree)):
                 self._add(call, incompatibilities.CUDA_EXTENSION, guard)
+        elif function in ("sys.path.append", "sys.path.insert") and call.args:
+            parts = re.findall(r"'([^']*)'", re.sub(r"\{[^}]*\}", "", ast.unparse(call.args[-1])))
+            self._project.search_also("/".join(parts).lstrip("/"), self._file)
+        elif function == "importlib.import_module" and first is None and not self._scope:
+            if self._file.stem == "__init__":  # A package imports each of its modules, to fill a registry.
+                self.facts.imports[""].update((file, guard) for file in self._file.parent.glob("*.py"))
         elif not isinstance(first, str):
             return
-        elif function in ("importlib.import_module", "__import__") and re.fullmatch(r"\w+(\.\w+)*", first):
+        elif function in ("importlib.import_module", "__import__") and re.fullmatch(r"\.?\w+(\.\w+)*", first):
             self._add(call, self._follow(first, guard, is_module=True)[1], guard)
         elif function.startswith("ctypes.") and _CUDA_LIBRARY.search(first):
             self._add(call, incompatibilities.CUDA_LIBRARY, guard)

@@ -8,6 +8,7 @@ Triton plainly, while its callers catch the failure or ask for an option first, 
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,8 +18,11 @@ from typing import NamedTuple
 from npu_compat.diagnosis.scan.conditions import Guard
 from npu_compat.diagnosis.scan.incompatibilities import Hit
 
-# torch and Python call these methods without naming them.
-_CALLED_UNNAMED = frozenset({"forward", "backward", "__init__", "__post_init__", "__call__", "__new__", "__getitem__"})
+# Python, torch, Lightning and transformers' Trainer call these methods, so the project need not name them.
+_CALLED_UNNAMED = re.compile(
+    r"forward|backward|__(?!main|getattr)\w+__|on_\w+_(begin|start|end)|(training|validation)_step|compute_loss"
+    r"|(configure|create)_optimizers?|(get_)?train_dataloader"
+)
 
 
 @dataclass
@@ -29,6 +33,7 @@ class ModuleFacts:
     imports: dict[str, set[tuple[Path, Guard]]] = field(default_factory=lambda: defaultdict(set))
     names: dict[str, set[tuple[str, Guard]]] = field(default_factory=lambda: defaultdict(set))
     registered: set[str] = field(default_factory=set)  # A decorator may hand these scopes to a caller that we miss.
+    aliases: set[tuple[str, str]] = field(default_factory=set)  # Each name that an import gives, and the original.
     is_script: bool = False
 
 
@@ -42,7 +47,10 @@ class _Walk:
 
     def __init__(self, modules: dict[Path, ModuleFacts], passes: Callable[[Guard], bool]) -> None:
         self._modules, self._passes = modules, passes
-        self._named = set(_CALLED_UNNAMED)
+        self._named: set[str] = set()
+        self._originals: dict[str, set[str]] = defaultdict(set)
+        for alias, original in (pair for facts in modules.values() for pair in facts.aliases):
+            self._originals[alias].add(original)
         self._waiting_for: dict[str, list[_Code]] = defaultdict(list)
         self._next: list[_Code] = []
         self.reached: set[_Code] = set()
@@ -61,13 +69,16 @@ class _Walk:
     def _mention(self, name: str) -> None:
         self._named.add(name)
         self._next += self._waiting_for.pop(name, ())
+        for original in self._originals.pop(name, ()):
+            self._mention(original)
 
     def _visit(self, code: _Code, facts: ModuleFacts) -> None:
         if "." not in code.scope:
             for scope in facts.scopes:
                 outer, _, name = scope.rpartition(".")
                 if outer == code.scope:
-                    waiting = self._next if name in self._named else self._waiting_for[name]
+                    is_called = name in self._named or _CALLED_UNNAMED.fullmatch(name)
+                    waiting = self._next if is_called else self._waiting_for[name]
                     waiting.append(_Code(code.file, scope))
         self._next += (_Code(file) for file, guard in facts.imports.get(code.scope, ()) if self._passes(guard))
         for name, guard in facts.names.get(code.scope, ()):

@@ -23,6 +23,7 @@ _NOT_THE_PROJECT = frozenset(
 )
 _MARKS_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _LARGEST_FILE = 200 << 20
+_MAIN_BLOCK = re.compile(r"^if __name__ ==", re.MULTILINE)
 _MOST_FILES_SEARCHED = 50_000
 
 # Each key is a pattern for the end of a file's path.
@@ -139,7 +140,9 @@ _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
 def _read_file(path: Path, kind: str, shown: str, collected: _Collected, is_script: bool) -> None:
     text = _text_of(path)
     reader = python_source.Reader(collected.project, path)
-    reader.facts.is_script = is_script or kind == "notebook"
+    reader.facts.is_script = (
+        is_script or kind == "notebook" or path.stem == "__main__" or bool(_MAIN_BLOCK.search(text))
+    )
     report = collected.report
     if not text.strip() and kind != "notebook":  # An empty file must not earn an all-clear.
         return
@@ -190,11 +193,16 @@ def _read(path: Path, shown: str, collected: _Collected, is_script: bool = False
 
 
 def _started_by(shell_script: Path, project: Project) -> Iterator[Path]:
-    """The project's Python files that a shell script names. It may be run from its own folder or from one above."""
+    """The project's files that a shell script names. It may be run from its own folder or from one above."""
+    text = _text_of(shell_script)
     folders = [folder for folder in shell_script.parents if folder.is_relative_to(project.root)]
-    for name in scripts.python_targets(_text_of(shell_script)):
-        if name.endswith(".py"):
-            yield from [Path(os.path.abspath(each / name)) for each in folders if os.path.isfile(each / name)][:1]
+    folders += [folder / entered.lstrip("/") for entered in scripts.folders_entered(text) for folder in folders]
+    for name in scripts.python_targets(text):
+        if name.endswith((".py", ".sh")):
+            # The start of a path may be a variable, or a folder of another machine.
+            parts = name.split("/")
+            places = (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)
+            yield from [Path(os.path.abspath(place)) for place in places if os.path.isfile(place)][:1]
         else:
             yield from project.resolve(f"{name}.__main__", shell_script)[0]
 
@@ -202,16 +210,19 @@ def _started_by(shell_script: Path, project: Project) -> Iterator[Path]:
 def _scan_from(script: Path) -> ScanReport:
     start = Path(os.path.abspath(script))
     collected = _Collected(Project(root_above(start)))
-    _read(start, str(script), collected, is_script=True)
-    is_shell = kind_of(start) == "shell" and not collected.report.skipped
-    starts = [start, *(_started_by(start, collected.project) if is_shell else ())]
-    waiting, seen = list(starts), {start}
+    starts, waiting, seen = [start], [start], set()
     for path in waiting:
-        if path not in seen:
-            seen.add(path)
-            _read(
-                path, os.path.normpath(script.parent / os.path.relpath(path, start.parent)), collected, path in starts
-            )
+        if path in seen:
+            continue
+        seen.add(path)
+        shown = os.path.normpath(script.parent / os.path.relpath(path, start.parent))
+        if path in starts and path.stem not in ("__init__", "__main__"):
+            collected.project.search_also(os.path.abspath(path.parent), path)
+        _read(path, shown, collected, path in starts)
+        if path in starts and all(each.file != shown for each in collected.report.skipped) and kind_of(path) == "shell":
+            started = list(_started_by(path, collected.project))
+            starts += started
+            waiting += started
         facts = collected.modules.get(path, ModuleFacts())
         waiting += sorted({file for imports in facts.imports.values() for file, _ in imports} - seen)
     return collected.judged(starts)

@@ -162,11 +162,15 @@ def in_shell(text: str) -> Iterator[Hit]:
 
 
 def python_targets(text: str) -> Iterator[str]:
-    """The Python files and modules that a shell script runs. A variable at the start of a path is dropped."""
-    for words, _ in _commands(text):
-        texts = [word for _, word in words]
-        for before, word in itertools.pairwise(["", *texts]):
-            if word.endswith(".py"):
-                yield re.sub(r"^.*\$[^/]*/", "", word.rpartition("=")[2])
-            elif before in ("-m", "--module") and word.replace(".", "").isidentifier():
-                yield word
+    """The scripts and modules that a shell script names, also in a variable or a quoted command."""
+    for before, word in itertools.pairwise(["", *_bare_words(text)]):
+        if word.endswith((".py", ".sh")) or (before in ("-m", "--module") and word.replace(".", "").isidentifier()):
+            yield word
+
+
+def folders_entered(text: str) -> list[str]:
+    return [word for before, word in itertools.pairwise(_bare_words(text)) if before in ("cd", "pushd")]
+
+
+def _bare_words(text: str) -> list[str]:
+    return re.findall(r"[\w./-]+", _COMMENT.sub("", text))

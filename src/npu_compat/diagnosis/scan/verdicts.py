@@ -68,6 +68,10 @@ class Judge:
         # A module that a package imports may have a main block too, for its own test.
         started = [file for file in scripts if not (file in imported and is_inside_a_package(file))] or scripts
         unimported = (file for file in main if file not in imported)
+        for file, function in self._project.commands():
+            if file in main:
+                started.append(file)
+                main[file].registered.add(function)
         return [*started, *(file for file in unimported if self._is_library or not is_inside_a_package(file))]
 
     def _why_optional(self, sighting: Sighting) -> str | None:
