@@ -268,6 +268,18 @@ def test_rare_tensors_work_as_the_first_use_of_a_card_in_a_trace_and_after_react
     """)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.double])
+def test_a_trace_that_makes_the_first_rare_tensor_passes_its_check(dtype):
+    torch.jit.trace(lambda x: x.new_ones(x.size(0), dtype=dtype) + x.to(dtype), torch.ones(2, device="cuda"))
+
+
+def test_a_traced_cast_to_float64_keeps_its_digits_and_follows_its_input():
+    traced = torch.jit.trace(lambda x: x.double() + 1e-12 - x, torch.ones(2, device="cuda"))
+    for device in ("cuda:0", "cuda:1", "cpu"):
+        x = torch.ones(2, device=device)
+        assert traced(x).device == x.device and traced(x).cpu().min() > 0
+
+
 def leaves_the_card():
     return any(fallback["kind"] == "cpu" for fallback in npu_compat.report()["fallbacks"])
 

@@ -98,7 +98,9 @@ def _needs_its_device_named(tensor: Any, args: tuple[Any, ...], kwargs: dict[str
     after_device = args[1:] if args and args[0] is None else args
     dtype = after_device[0] if after_device else kwargs.get("dtype")
     if (dtype is torch.float64 or dtype is float) and rare_tensors.is_on() and on_card(tensor):
-        return True
+        if not torch.jit.is_tracing():
+            return True
+        rare_tensors.expect(dtype)  # A trace would be tied to a named device, so the guard of the cast does the work.
     return bool(kwargs.get("copy") or any(after_device[2:3])) and on_card(tensor)
 
 

@@ -93,7 +93,8 @@ def expect(dtype: Any) -> None:
         return
     with _lock:
         _publish(_seen | {dtype}, _highest_rank)
-        WATCHED.difference_update({dtype} - _SLOW)
+        if not torch.jit.is_tracing():  # Its check compares two traces, down to the lines of our wrappers.
+            WATCHED.difference_update({dtype} - _SLOW)
 
 
 def expect_rank(rank: int) -> None:

@@ -167,8 +167,8 @@ def _casting(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _double(original: Callable[..., Any]) -> Callable[..., Any]:
     def double(self: torch.Tensor, **kwargs: Any) -> Any:
-        if on_card(self):  # torch_npu gives float32 unless the device is named too.
-            return torch.Tensor.to(self, self.device, torch.float64, **kwargs)
+        if on_card(self):  # torch_npu gives float32, which the wrapper of `to` prevents.
+            return torch.Tensor.to(self, torch.float64, **kwargs)
         return original(self, **kwargs)
 
     return double
