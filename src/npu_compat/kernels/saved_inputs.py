@@ -26,7 +26,7 @@ class WriteHistory:
 
     def __init__(self) -> None:
         self.has_finished = self.has_written = False
-        self._finished: dict[int | None, StorageWeakRef | None] = {}
+        self._finished: dict[object, StorageWeakRef | None] = {}
 
     @staticmethod
     def owner_of(weight: Tensor | None) -> StorageWeakRef | None:

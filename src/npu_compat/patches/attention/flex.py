@@ -100,7 +100,7 @@ def _create_block_mask(original: Callable[..., Any]) -> Callable[..., Any]:
         leading, lengths = (given["B"] or 1, given["H"] or 1), (given["Q_LEN"], given["KV_LEN"])
         partial, full = flex_masks.blocks_under(given["mask_mod"], leading, lengths, height, width, device)
         kinds = (partial, full) if given.get("separate_full_blocks", True) else (partial | full,)
-        lists = [each for blocks in kinds for each in upstream._dense_to_ordered(blocks)]
+        lists: list[Any] = [each for blocks in kinds for each in upstream._dense_to_ordered(blocks)]
         options = {"BLOCK_SIZE": (height, width), "mask_mod": given["mask_mod"]}
         if flex_graphs.MASKS_HAVE_LENGTHS:
             options["seq_lengths"] = lengths

@@ -139,7 +139,7 @@ def patch_fsdp(edits: Edits) -> None:
     if predates("torch", (2, 6)):  # Compat: torch < 2.6. These parts of FSDP2 work only on what they take for CUDA.
         for name in ("_fsdp_init", "_fsdp_param_group", "_fsdp_state"):
             edits.set_item(IS_APPLICATION, f"torch.distributed._composable.fsdp.{name}", True)
-    scaler = torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler
+    scaler = torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler  # type: ignore[attr-defined]
     if "device" not in inspect.signature(scaler.__init__).parameters:
         edits.set(scaler, "__init__", _ignoring_a_device(scaler.__init__))
 

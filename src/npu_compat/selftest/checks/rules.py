@@ -65,7 +65,8 @@ def verdicts(answers: Sequence[Answer]) -> Yields:
     for name, case, outcome in answers:
         if outcome != (said := _by_the_table(name, case)):
             wrong[name, outcome, said].append(case if isinstance(case, str) else f"{case} dimensions")
-    missing, needless = [], []
+    missing: list[str] = []
+    needless: list[str] = []
     for (name, outcome, said), cases in wrong.items():
         kind, notes = ("needless", needless) if outcome == "takes" else ("missing", missing)
         difference = f"the card {_verb(outcome)}, and the table says it {_verb(said)}"
