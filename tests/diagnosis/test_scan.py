@@ -377,6 +377,8 @@ STOPPING = {
     "scripts folder": {"scripts/train.py": "import lib.a" + MAIN, "lib/__init__.py": "", "lib/a.py": "import cupy"},
     "main module": {"lib/__main__.py": "import cupy", "lib/__init__.py": "", "convert.py": MAIN},
     "declared extension": {"train.py": "import chamfer", "ops/setup.py": "CUDAExtension('chamfer', ['a.cu'])"},
+    "extension in a package": {"train.py": "from a import ops", "b/setup.py": "CUDAExtension('a.ops', ['a.cu'])"},
+    "wrapper of its namesake": {"ops.py": "try: import a_cuda\nexcept ImportError: pass\ndef nms(): a_cuda.nms()"},
     "framework hook": {**NET, "net.py": "class Net:\n  def training_step(self): import cupy"},
     "class body": {"train.py": "import net", "net.py": "class Net: import cupy"},
     "dictionary": {"train.py": "from net import build\nmodels = {'a': build()}", "net.py": "def build(): import cupy"},

@@ -164,7 +164,7 @@ class Reader:
         guesses = not incompatibilities.of_name(dotted)
         files, rest = self._project.resolve(dotted, self._file, self.facts.is_script, guesses)
         self.facts.imports[self._scope].update((file, guard) for file in files)
-        if rest and (dotted if is_module else dotted.rpartition(".")[0]) in self._project.extensions:
+        if rest and {dotted, dotted.rpartition(".")[0]} & self._project.extensions:
             return True, incompatibilities.CUDA_EXTENSION
         if not files and not dotted.startswith("."):
             is_compiled = incompatibilities.names_an_extension(dotted, is_module)

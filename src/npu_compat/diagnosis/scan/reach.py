@@ -89,7 +89,9 @@ class _Walk:
 class Reach:
     def __init__(self, modules: dict[Path, ModuleFacts], entry_points: Iterable[Path], is_library: bool) -> None:
         self._modules = modules
-        named = {name for facts in modules.values() for names in facts.names.values() for name, _ in names}
+        # A function that wraps a kernel of its own name is not its own caller.
+        mentions = (each for facts in modules.values() for each in facts.names.items())
+        named = {name for scope, names in mentions for name, _ in names if name != scope}
 
         def called_from_outside(file: Path) -> set[str]:
             """What the project defines and never names is there for a framework or a user to call."""
