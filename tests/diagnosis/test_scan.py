@@ -89,6 +89,7 @@ SOURCES = {
         from liger_kernel.transformers import apply_liger_kernel_to_llama; Trainer(use_liger_kernel=True)
         from helpers import to_cuda; import pynvml
         x.to(torch.float8_e4m3fn)
+        import transformer_engine.pytorch as te; te.fp8_autocast(enabled=False)
         is_small = x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
     """,
     "guards.py": """
@@ -377,6 +378,8 @@ STOPPING = {
     "scripts folder": {"scripts/train.py": "import lib.a" + MAIN, "lib/__init__.py": "", "lib/a.py": "import cupy"},
     "main module": {"lib/__main__.py": "import cupy", "lib/__init__.py": "", "convert.py": MAIN},
     "declared extension": {"train.py": "import chamfer", "ops/setup.py": "CUDAExtension('chamfer', ['a.cu'])"},
+    "after a continue": {"train.py": "for batch in batches:\n  if batch is None: continue\n  import cupy"},
+    "a default": {"train.py": "import ops\nnorm = given or ops.fast()", "ops.py": "def fast(): import cupy"},
     "extension in a package": {"train.py": "from a import ops", "b/setup.py": "CUDAExtension('a.ops', ['a.cu'])"},
     "wrapper of its namesake": {"ops.py": "try: import a_cuda\nexcept ImportError: pass\ndef nms(): a_cuda.nms()"},
     "framework hook": {**NET, "net.py": "class Net:\n  def training_step(self): import cupy"},

@@ -36,6 +36,10 @@ def _root_of(node: ast.AST) -> ast.AST:
     return node
 
 
+def _is_switched_off(keyword: ast.keyword) -> bool:
+    return keyword.arg == "enabled" and isinstance(keyword.value, ast.Constant) and not keyword.value.value
+
+
 class Reader:
     """Reads one module, or the cells of one notebook, which share their imports."""
 
@@ -73,7 +77,10 @@ class Reader:
             else:
                 self._statement(statement, guard)
             if isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return | ast.Continue):
-                guard = guard.checking(statement.test, False, self._sees_cuda)
+                rest = guard.checking(statement.test, False, self._sees_cuda)
+                # A loop that skips some of its items still runs its body for the others.
+                if rest.never_runs or isinstance(statement.body[-1], ast.Return):
+                    guard = rest
 
     def _main_block(self, node: ast.If, guard: Guard) -> None:
         """It runs only in an entry point, like a function that nothing calls."""
@@ -200,10 +207,14 @@ class Reader:
                 waiting += (
                     (each, guard if isinstance(each, ast.Call) else choice) for each in ast.iter_child_nodes(node)
                 )
+            elif isinstance(node, ast.Call) and any(map(_is_switched_off, node.keywords)):
+                continue
             elif not isinstance(node, ast.Compare) or any(isinstance(part, ast.Call) for part in ast.walk(node)):
                 if isinstance(node, ast.Call):
                     self._call(node, guard)
-                elif isinstance(node, ast.BoolOp):  # One of its parts is chosen, and the rest are not used.
+                elif isinstance(node, ast.BoolOp) and isinstance(
+                    node.op, ast.And
+                ):  # A test decides whether the rest run.
                     guard = guard._replace(is_conditional=True)
                 waiting.extend((child, guard) for child in ast.iter_child_nodes(node))
 

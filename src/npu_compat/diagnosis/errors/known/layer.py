@@ -3,7 +3,7 @@
 from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.diagnosis.errors.known.entry import ECHO, HARMLESS, KnownError
 
-_MESSAGE = r"(?:Error|Exception): ([^\r\n]{1,300}?)\.?\s*$"
+_MESSAGE = r"(?:Error|Exception): ([^\r\n]{1,1500}?)\.?\s*$"
 # An error that only passes through our code, such as a lost rank, has no raise statement in its last frame.
 _RAISED_THERE = r"[\r\n][^\r\n]*\braise\b"
 
