@@ -232,10 +232,9 @@ def test_the_activation_decides(act, expected):
 
 
 def test_the_projections_of_a_plain_swiglu_are_found():
-    module, x = GatedMLP(), torch.zeros(1, WIDTH)
-    assert questions.swiglu_projections(module, x) == ["gate", "up", "down"]
-    assert questions.swiglu_projections(GatedMLP(nn.GELU()), x) is None
-    assert questions.swiglu_projections(mlp_of(lambda m, x: m.down(m.act(m.gate(x)) * m.up(2 * x))), x) is None
+    assert questions.swiglu_projections(GatedMLP()) == ["gate", "up", "down"]
+    assert questions.swiglu_projections(GatedMLP(nn.GELU())) is None
+    assert questions.swiglu_projections(mlp_of(lambda m, x: m.down(m.act(m.gate(x)) * m.up(2 * x)))) is None
 
 
 def test_a_gate_that_broadcasts_takes_the_plain_formula():

@@ -3,6 +3,7 @@
 import torch
 
 from npu_compat.torch_internals import compiler, dispatcher
+from npu_compat.torch_internals.cards import on_card
 
 
 @compiler.cached_constant
@@ -15,7 +16,7 @@ def has_fused_operators() -> bool:
 
 
 def is_on_fusing_card(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "npu" and has_fused_operators()
+    return on_card(tensor) and has_fused_operators()
 
 
 @compiler.cached_constant

@@ -28,9 +28,10 @@ _RELEASES_BY_CANN = {
 _CANN_BY_RELEASE = {release: cann for cann, releases in _RELEASES_BY_CANN.items() for release in releases.split()}
 NEWEST_CANN = "9.1.0"
 
+FIRST_GENERATION = "910(Premium|Pro)?[AB]"
 # A pattern for the name after "Ascend": its family, and the CANN of the first torch_npu releases that know it.
 _CHIPS = {
-    "910(Premium|Pro)?[AB]": ("first-generation 910", "7.0.0"),
+    FIRST_GENERATION: ("first-generation 910", "7.0.0"),
     "910B([1-4]|2C)": ("A2", "7.0.0"),
     "910B4-1": ("A2", "8.0.RC2"),
     "910_93(9[12]|8[12]|72)": ("A3", "8.0.RC3"),
@@ -42,7 +43,7 @@ _CHIPS = {
     "310B4": ("310B", "8.0.RC1"),
     "950.*": ("950", "9.0.0"),
 }
-FAMILIES_WITH_FUSED_ATTENTION = ("A2", "A3", "950")
+FAMILIES_WITH_FUSED_ATTENTION = ("A2", "A3", "950")  # chips.py knows the same families by torch_npu's numbers.
 
 
 def cann_line(version: str) -> tuple[int, int, int] | None:

@@ -14,7 +14,7 @@ from npu_compat.attention.rows import RangesOnCard, to_card
 from npu_compat.attention.scoring import Scoring
 from npu_compat.attention.tiles import Tile, tiles
 from npu_compat.kernels.precision import without_autocast
-from npu_compat.torch_internals import capture
+from npu_compat.torch_internals import capture, generators
 
 _Operands = tuple[Tensor | None, ...]  # q, k, v, mask, slopes and sinks
 
@@ -98,16 +98,12 @@ def _attend_tile(
     return out, (top + total.log()).masked_fill(is_fully_masked, math.inf)[..., 0]
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
-
-
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layout: _Layout, scoring: Scoring, *operands: Any) -> tuple[Tensor, Tensor]:
         q, _, v = operands[:3]
         ctx.layout, ctx.scoring, ctx.dtype = layout, scoring, torch.promote_types(q.dtype, torch.float32)
-        ctx.random_state = _random_state(q.device) if scoring.dropout else None
+        ctx.random_state = generators.default_generator(q.device).get_state() if scoring.dropout else None
         # The output follows the query's memory order, so that it is contiguous again in the caller's layout.
         heads_first = q.stride(1) > q.stride(2)
         shape = (*q.shape[:3], v.shape[-1])

@@ -24,11 +24,11 @@ class Recognised(NamedTuple):
     has_finite_masked_rows: bool = False  # A softmax over such a row gives equal weights, where -inf gives none.
 
 
-def recognise(mask: Tensor, shape: Shape, forward_pass: object = None) -> Recognised:
+def recognise(mask: Tensor, shape: Shape) -> Recognised:
     """What a 4-D mask of booleans (True = visible) or additive floats says, for one read for all layers."""
     if capture.is_capturing():  # Nothing can be read, and the mask may change before a replay.
         return Recognised(mask.dtype == torch.bool, has_fully_masked_rows=True)
-    return host_copies.once(mask, _recognise, shape, forward_pass=forward_pass)
+    return host_copies.once(mask, _recognise, shape)
 
 
 def _recognise(mask: Tensor, shape: Shape) -> Recognised:

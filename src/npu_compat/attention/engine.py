@@ -13,6 +13,7 @@ from npu_compat.attention.scoring import Result, Scoring
 from npu_compat.core import routes
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.torch_internals import capture
+from npu_compat.torch_internals.cards import on_card
 
 _UNEQUAL_ALIBI = "ALiBi where queries and keys differ in number"
 
@@ -35,7 +36,7 @@ def attend_packed(
         if unpadded is None:
             out, lse = attend_packed_unfused(q, k, v, pattern, scoring, reason)
         else:
-            queries, keys = _on_card(unpadded, q.device)
+            queries, keys = _sent_to_card(unpadded, q.device)
             out, lse = attend_packed_unfused(q[queries], k[keys], v[keys], pattern, scoring, reason)
             out = out.new_zeros(len(q), *out.shape[1:]).index_copy(0, queries, out)
             lse = lse.new_full((len(lse), len(q)), torch.inf).index_copy(1, queries, lse)
@@ -43,7 +44,7 @@ def attend_packed(
 
 
 @capture.cache(CACHED_PATTERNS)
-def _on_card(unpadded: Unpadded, device: torch.device) -> tuple[Tensor, Tensor]:
+def _sent_to_card(unpadded: Unpadded, device: torch.device) -> tuple[Tensor, Tensor]:
     return to_card(unpadded.queries, device).long(), to_card(unpadded.keys, device).long()
 
 
@@ -143,7 +144,7 @@ def _attend_unfused(
     """Without a reason to fall back there is nothing to compute, and this only makes zeros that have a gradient."""
     if reason:
         routes.ATTENTION["chunked"] += 1
-    if q.device.type == "npu" and q.dtype == torch.float64:
+    if on_card(q) and q.dtype == torch.float64:
         routes.fallback(
             "cpu", "attention: float64", "the NPU multiplies no float64, so such attention runs on the CPU."
         )

@@ -120,9 +120,9 @@ def _answers(tensor: Tensor, named_pass: object) -> dict[Hashable, Any]:
     return {} if reading is None else reading.answers
 
 
-def once(tensor: Tensor, work_out: Callable[..., _Answer], *args: Hashable, forward_pass: object = None) -> _Answer:
+def once(tensor: Tensor, work_out: Callable[..., _Answer], *args: Hashable) -> _Answer:
     """`work_out(tensor, *args)`. The answer must not hold on to the tensor, or neither would ever be freed."""
-    answers, key = _answers(tensor, forward_pass), (work_out, *args)
+    answers, key = _answers(tensor, None), (work_out, *args)
     if key not in answers:
         with capture.filling_a_cache():
             answers[key] = work_out(tensor, *args)

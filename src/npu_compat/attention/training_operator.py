@@ -15,6 +15,7 @@ from npu_compat.attention.scoring import Scoring, needs_gradient
 from npu_compat.core import routes
 from npu_compat.core.versions import release_of
 from npu_compat.torch_internals import capture, modes
+from npu_compat.torch_internals.cards import on_card
 
 _FIRST_CANN_WITH_SINKS = (8, 5)
 _FULL_MASK_MODE, _CAUSAL_MODE, _BAND_MODE = 1, 3, 4
@@ -42,7 +43,7 @@ def card() -> Features:
 
 def fallback_reason(q: Tensor, k: Tensor, v: Tensor, layout: str, scoring: Scoring) -> str | None:
     """What keeps these inputs from the fused operators, if anything."""
-    if q.device.type != "npu":
+    if not on_card(q):
         return "tensors that are not on an NPU"
     if not card().has_fused_operators:
         return "this chip"

@@ -3,11 +3,13 @@
 from npu_compat.core.table import Patch
 
 PATCHES: tuple[Patch, ...] = (
+    # torchrun asks torch.cuda for the number of GPUs. As a part of torch, it would be told that there are none.
     Patch(
         "torchrun",
         "torch.distributed.run",
-        "integrations.torchrun:count_gpus",
+        "core.callers:tell_cuda",
         "`torchrun --nproc-per-node=gpu` starts a rank for each card.",
+        arguments=("torch.distributed.run",),
     ),
     Patch(
         "deepspeed-launcher",
@@ -121,11 +123,13 @@ PATCHES: tuple[Patch, ...] = (
         "integrations.ray.workers:reach_workers",
         "Ray workers get the layer, also on a cluster that was started without it.",
     ),
+    # These modules call set_device and allow FSDP only if CUDA is available.
     Patch(
         "ray-train-device",
         "ray.train.torch.config",
-        "integrations.ray.train:select_each_workers_card",
+        "core.callers:tell_cuda",
         "Under Ray Train's `use_gpu`, each worker's current device is its own card.",
+        arguments=("ray.train.torch.config", "ray.train.torch.train_loop_utils", "ray.train.v2.torch.train_loop_utils"),
     ),
     Patch(
         "ray-train-sharing",

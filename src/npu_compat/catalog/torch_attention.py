@@ -47,10 +47,13 @@ PATCHES: tuple[Patch, ...] = (
         "patches.attention.flops:apply",
         "`FlopCounterMode` counts fused attention by its formulas for CUDA's.",
     ),
+    # Scripts call this method whenever xformers can be imported, and it raises unless torch.cuda.is_available().
+    # The two modules that make this check ask nothing else about the card.
     Patch(
         "diffusers-xformers",
         "diffusers.models.attention_processor",
-        "integrations.diffusers_xformers:apply",
+        "core.callers:tell_cuda",
         "diffusers' `enable_xformers_memory_efficient_attention()` accepts the card.",
+        arguments=("diffusers.models.attention_processor", "diffusers.models.attention"),
     ),
 )

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from npu_compat.core import packages, settings
+from npu_compat.core.edits import Edits
 
 # These packages break when told "CUDA", so NPU_COMPAT_NATIVE cannot remove them.
 _ALWAYS_NATIVE = frozenset({"torch", "torch_npu", "torchair", "npu_compat", "npu_compat_emulator"})
@@ -45,6 +46,12 @@ def configure() -> None:
     _native.clear()
     _native.update((_ALWAYS_NATIVE | _NATIVE_BY_DEFAULT | added) - removed)
     IS_APPLICATION.clear()
+
+
+def tell_cuda(edits: Edits, *modules: str) -> None:
+    """Answer these modules as application code, although the rest of their package is told the truth."""
+    for module in modules:
+        edits.set_item(IS_APPLICATION, module, True)
 
 
 def sees_cuda() -> bool:

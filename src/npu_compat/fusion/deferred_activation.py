@@ -18,6 +18,7 @@ from npu_compat.kernels import activation as kernels
 from npu_compat.kernels.checked import DECLINED, Fusion, record_unfused
 from npu_compat.torch_internals import mode_stacks, recomputation
 from npu_compat.torch_internals.module_hooks import is_hooked
+from npu_compat.torch_internals.torch_private import storage_users
 
 
 class _Deferred:
@@ -108,19 +109,11 @@ def before(deferred: Any, callee: Any) -> Any:
         return callee
     if deferred.gate is not None:
         is_referenced = sys.getrefcount(deferred.gate) > deferred.site.own_references
-        if is_referenced or _users_of_memory(deferred.gate) > _ONE_USER:
+        if is_referenced or storage_users(deferred.gate) > _ONE_USER:
             with mode_stacks.without_dispatch_modes():  # A recomputation must see the same operators, copy or not.
                 deferred.gate = deferred.gate.clone()
     return callee
 
 
-def _users_of_memory(tensor: Tensor) -> int:
-    """A view's base counts as a user. `_ONE_USER` is the number for a tensor that has its memory to itself."""
-    # Compat: torch < 2.8. A CPU build lacks the function, and torch_npu has it instead.
-    count = vars(torch._C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
-    storage = tensor.untyped_storage()  # This object is a user too, for as long as the variable holds it.
-    return int(count(storage._cdata))
-
-
 with mode_stacks.without_dispatch_modes():
-    _ONE_USER = _users_of_memory(torch.empty(1, device="cpu"))
+    _ONE_USER = storage_users(torch.empty(1, device="cpu"))  # The count for a tensor that has its memory to itself.

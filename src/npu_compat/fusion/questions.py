@@ -112,7 +112,7 @@ def is_silu(activation: Any) -> bool:
     return _activation_name.ask(activation) == "silu"
 
 
-def swiglu_projections(module: nn.Module, x: Tensor | None = None) -> list[str] | None:
+def swiglu_projections(module: nn.Module) -> list[str] | None:
     """The names of the children gate, up and down, if each is an nn.Linear in ``down(silu(gate(x)) * up(x))``.
 
     The answer holds for every `x`. The caller must still look for hooks on those three children.

@@ -100,10 +100,15 @@ def has_other_aliases(tensor: torch.Tensor) -> bool:
     Each view holds the base once, and so does its Python object. The storage's Python object is one more user.
     """
     base: Any = view_base(tensor)
+    return bool(storage_users(tensor) - 1 > base._use_count())
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many objects use the tensor's memory. A view's base is one, and the storage's Python object is another."""
     # Compat: torch < 2.8. Its CPU build lacks the function, and torch_npu has it instead.
     use_count = vars(_C).get("_storage_Use_Count") or sys.modules["torch_npu"]._C._storage_Use_Count
     storage = tensor.untyped_storage()  # An older torch counts this object only while something refers to it.
-    return bool(use_count(storage._cdata) - 1 > base._use_count())
+    return int(use_count(storage._cdata))
 
 
 def is_in_backward() -> bool:

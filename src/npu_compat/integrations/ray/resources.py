@@ -153,7 +153,8 @@ def _report_gpus(edits: Edits) -> None:
         return get_accelerator_ids
 
     for name in ("total_resources_per_node", "available_resources_per_node"):
-        if hasattr(state.GlobalState, name) or not predates("ray", (2, 40)):  # Older releases total the node table.
+        # Compat: ray < 2.40. It may lack the method, and then totals the node table.
+        if hasattr(state.GlobalState, name) or not predates("ray", (2, 40)):
             edits.wrap(state.GlobalState, name, _with_result_changed(_values_with_gpu))
     edits.wrap(state.GlobalState, "node_table", _with_result_changed(_nodes_with_gpu))
     edits.wrap(state.GlobalState, "placement_group_table", _with_result_changed(_groups_with_gpu))

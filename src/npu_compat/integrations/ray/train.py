@@ -1,23 +1,10 @@
-"""Under Ray Train's ``use_gpu``, sets each worker's current card, and shows it the other workers' cards."""
+"""Under Ray Train's ``use_gpu``, shows each worker the other workers' cards."""
 
 from collections.abc import Callable
 from typing import Any
 
-from npu_compat.core import callers
 from npu_compat.core.edits import Edits
 from npu_compat.processes.visible_devices import ASCEND, CUDA
-
-# These modules call set_device and allow FSDP only if CUDA is available, so they are answered as application code.
-_MODULES_THAT_NEED_CUDA = (
-    "ray.train.torch.config",
-    "ray.train.torch.train_loop_utils",
-    "ray.train.v2.torch.train_loop_utils",
-)
-
-
-def select_each_workers_card(edits: Edits) -> None:
-    for module in _MODULES_THAT_NEED_CUDA:
-        edits.set_item(callers.IS_APPLICATION, module, True)
 
 
 def _sharing(original: Any) -> Callable[..., None]:

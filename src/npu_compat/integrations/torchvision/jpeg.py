@@ -24,7 +24,7 @@ def register(edits: Edits) -> None:
     if not hasattr(torch.ops.image, "decode_jpeg"):
         raise Skip("this torchvision could not load its image codecs")
     # Told the truth, this module would ignore the device, and return the image on the CPU without a word.
-    edits.set_item(callers.IS_APPLICATION, "torchvision.io.image", True)
+    callers.tell_cuda(edits, "torchvision.io.image")
     # The encoded files are CPU tensors.
     registry.add_kernel(edits, torch.ops.image.decode_jpegs_cuda.default, "CPU", _decode, replaces=True)
     registry.add_kernel(edits, torch.ops.image.encode_jpegs_cuda.default, registry.NPU, _encode)

@@ -13,6 +13,7 @@ from torch.nn.attention import flex_attention as upstream
 from npu_compat.attention.tracing import is_tracing_one_graph, never_traced
 from npu_compat.core.edits import Edits
 from npu_compat.patches.attention import flex_graphs
+from npu_compat.torch_internals.cards import on_card
 
 
 def apply(edits: Edits) -> None:
@@ -26,7 +27,7 @@ def apply(edits: Edits) -> None:
 
 def _accepting_the_card(original: Callable[..., None]) -> Callable[..., None]:
     def validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
-        if query.device.type != "npu":
+        if not on_card(query):
             original(query, key, value)
 
     return validate_device
@@ -36,7 +37,7 @@ def _sorting_floats(original: Callable[[Tensor], Any]) -> Callable[[Tensor], Any
     """torch lists the visible blocks by sorting integers, which the card does on its slow AI CPU, with a warning."""
 
     def dense_to_ordered(dense_mask: Tensor) -> Any:
-        if dense_mask.device.type != "npu":
+        if not on_card(dense_mask):
             return original(dense_mask)
         order = dense_mask.float().argsort(dim=-1, descending=True, stable=True)
         return dense_mask.sum(-1).int().contiguous(), order.int().contiguous()
@@ -48,7 +49,7 @@ def _flex_attention(original: Callable[..., Any]) -> Callable[..., Any]:
     def flex_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         if is_tracing_one_graph():
             return original(query, key, value, *args, **kwargs)
-        is_ours = type(query) in (Tensor, torch.nn.Parameter) and query.device.type == "npu"
+        is_ours = type(query) in (Tensor, torch.nn.Parameter) and on_card(query)
         return (_attend if is_ours else original)(query, key, value, *args, **kwargs)
 
     return flex_attention

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip
+from npu_compat.torch_internals.cards import on_card
 
 
 def apply(edits: Edits) -> None:
@@ -46,7 +47,7 @@ def _unchecked_if_jagged(refusing: Any) -> Callable[..., Tensor]:
 def _on_engine(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         is_packed = all(tensor.is_nested and tensor._ragged_idx == tensor.dim() - 2 for tensor in (query, key, value))
-        if attn_mask is None and is_packed and query.device.type == "npu" and query.dim() == key.dim() <= 4:
+        if attn_mask is None and is_packed and on_card(query) and query.dim() == key.dim() <= 4:
             return _attend(query, key, value, *args, **kwargs)
         return original(query, key, value, attn_mask, *args, **kwargs)
 

@@ -12,6 +12,8 @@ import sys
 import torch
 from torch import Tensor
 
+from npu_compat.torch_internals.cards import on_card
+
 # torch_npu 2.13 has this module, which swaps torch's ring attention for one over torch_npu's own operator.
 _TORCH_NPU_RING = "torch_npu.distributed.tensor.experimental._context_parallel"
 
@@ -19,7 +21,7 @@ _TORCH_NPU_RING = "torch_npu.distributed.tensor.experimental._context_parallel"
 def takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     is_sharded = all(isinstance(tensor, sharded) and tensor.dim() == 4 for tensor in (q, k, v))
-    return is_sharded and q.device.type == "npu" and _TORCH_NPU_RING not in sys.modules
+    return is_sharded and on_card(q) and _TORCH_NPU_RING not in sys.modules
 
 
 def attend(

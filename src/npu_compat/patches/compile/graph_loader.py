@@ -38,6 +38,7 @@ def _import_trees() -> None:
     The later import then frees the earlier one's dictionaries while they are in use, since `_stash_obj_in_tls` takes
     no reference. So torch's trees are imported first, and given the reference that they are about to lose.
     """
+    # Compat: torch < 2.13. That release of torch_npu has keys of its own.
     for stashed in vars(importlib.import_module("torch._inductor.cudagraph_trees").local).values():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
     importlib.import_module(_TREES)

@@ -33,7 +33,7 @@ class DeviceProperties:
         self._index = npu.utils._get_device_index(to_npu(device), optional=True)
         self._real = npu.get_device_properties(self._index)
         self.major, self.minor = get_device_capability(device)
-        # Older releases do not report the number of cores, and callers divide by it.
+        # Compat: torch < 2.6. Its torch_npu does not report the number of cores, and callers divide by it.
         self.multi_processor_count = getattr(self._real, "cube_core_num", None) or 1
         # An NPU has no warps. Callers compute with these three, so they are an A100's, like the capability.
         self.warp_size, self.max_threads_per_multi_processor, self.regs_per_multiprocessor = 32, 2048, 65536
@@ -170,7 +170,7 @@ ANSWERS: dict[str, Any] = {
     "nvtx.range": _range,
     "nvtx.mark": lambda msg: npu.mstx.mark(msg or " "),
 }
-# Only newer releases of torch_npu have these two. Without an answer, the name raises an error that says so.
+# Compat: torch < 2.13. Its torch_npu may lack these. Without an answer, the name raises an error that says so.
 if hasattr(npu, "graph"):
     ANSWERS["graph"] = _graph_class()
 if not hasattr(npu, "ExternalStream"):

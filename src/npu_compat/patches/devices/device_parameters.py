@@ -28,7 +28,7 @@ def apply(edits: Edits) -> None:
     ):
         translate_parameters(edits, owner, name, parameter)
     if predates("torch", (2, 7)):  # Compat: torch < 2.7. Its DataLoader pins nothing unless CUDA is available.
-        edits.set_item(callers.IS_APPLICATION, "torch.utils.data.dataloader", True)
+        callers.tell_cuda(edits, "torch.utils.data.dataloader")
     edits.set(torch.UntypedStorage, "__new__", staticmethod(translating_all(torch.UntypedStorage.__new__)))
     for name in ("Generator", "Stream", "Event"):
         edits.set(torch, name, _translating_class(getattr(torch, name)))

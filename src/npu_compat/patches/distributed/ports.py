@@ -10,9 +10,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
+from npu_compat.ascend.releases import FIRST_GENERATION
 from npu_compat.core.edits import Edits
 from npu_compat.patches.distributed import hccl_backend
 from npu_compat.processes import derived
@@ -40,4 +42,4 @@ def _chip_has_port_ranges() -> bool:
     soc_name = ctypes.CDLL("libascendcl.so").aclrtGetSocName
     soc_name.restype = ctypes.c_char_p
     chip = (soc_name() or b"").decode().removeprefix("Ascend")
-    return chip not in ("", "910A", "910B", "910ProA", "910ProB", "910PremiumA") and not chip.startswith("310")
+    return bool(chip) and not re.fullmatch(FIRST_GENERATION, chip) and not chip.startswith("310")

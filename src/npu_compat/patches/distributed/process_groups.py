@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch_npu
 from torch.distributed import device_mesh, distributed_c10d
 
-from npu_compat.core.callers import IS_APPLICATION, sees_cuda
+from npu_compat.core.callers import sees_cuda, tell_cuda
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.patches.devices.names import Alias
@@ -138,7 +138,7 @@ def patch_fsdp(edits: Edits) -> None:
     translate_parameters(edits, torch.distributed.fsdp.FullyShardedDataParallel, "__init__", "device_id")
     if predates("torch", (2, 6)):  # Compat: torch < 2.6. These parts of FSDP2 work only on what they take for CUDA.
         for name in ("_fsdp_init", "_fsdp_param_group", "_fsdp_state"):
-            edits.set_item(IS_APPLICATION, f"torch.distributed._composable.fsdp.{name}", True)
+            tell_cuda(edits, f"torch.distributed._composable.fsdp.{name}")
     scaler = torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler  # type: ignore[attr-defined]
     if "device" not in inspect.signature(scaler.__init__).parameters:
         edits.set(scaler, "__init__", _ignoring_a_device(scaler.__init__))
