@@ -42,12 +42,12 @@ def test_the_answer_depends_on_who_asks(question, application, native):
 
 def test_users_can_edit_the_list(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setenv("NPU_COMPAT_NATIVE", "verl, -peft")
+        patch.setenv("NPU_COMPAT_NATIVE", "my_trainer, -peft")
         callers.configure()
-        answers = asked_by("verl.utils", "x.is_cuda"), asked_by("peft.utils", "x.is_cuda")
+        answers = asked_by("my_trainer.utils", "x.is_cuda"), asked_by("peft.utils", "x.is_cuda")
     callers.configure()
     assert answers == (False, True)
-    assert (asked_by("verl.utils", "x.is_cuda"), asked_by("peft.utils", "x.is_cuda")) == (True, False)
+    assert (asked_by("my_trainer.utils", "x.is_cuda"), asked_by("peft.utils", "x.is_cuda")) == (True, False)
 
 
 @pytest.mark.parametrize(("value", "cause"), [("-torch", "cannot remove torch"), ("flash-attn", "import names")])
