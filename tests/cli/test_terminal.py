@@ -57,11 +57,11 @@ def test_each_command_shows_a_name_as_text(arguments, capsys):
 
 
 def test_a_terminal_gets_our_colours_and_none_from_a_file(tmp_path):
-    (tmp_path / "\x1b[31m.py").write_text("import apex  # \x1b[32m\x9b33m")
+    (tmp_path / "\x1b[31m.py").write_text("import cupy  # \x1b[32m\x9b33m")
     reader, writer = pty.openpty()
     environment = laptop_environment(NO_COLOR=None)
     subprocess.run([sys.executable, "-m", "npu_compat", "scan", tmp_path], stdout=writer, env=environment, timeout=60)
     shown = os.read(reader, 9999).decode()
     os.close(reader), os.close(writer)
-    assert "\x1b[1mapex\x1b[0m" in shown and r"\x1b[31m.py" in shown
+    assert "\x1b[1mCuPy\x1b[0m" in shown and r"\x1b[31m.py" in shown
     assert "\x1b[32m" not in shown and "\x9b" not in shown
