@@ -40,7 +40,10 @@ def test_the_answer_depends_on_who_asks(question, application, native):
         assert asked_by(module, question) == native
 
 
-def test_users_can_edit_the_list(monkeypatch):
+def test_users_can_edit_the_list(monkeypatch, request):
+    # configure() also forgets the modules that patches have added, which later tests need.
+    answers_before = dict(callers.IS_APPLICATION)
+    request.addfinalizer(lambda: callers.IS_APPLICATION.update(answers_before))
     with monkeypatch.context() as patch:
         patch.setenv("NPU_COMPAT_NATIVE", "my_trainer, -peft")
         callers.configure()
