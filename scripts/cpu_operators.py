@@ -52,6 +52,7 @@ def without_a_kernel():
 
 
 def page():
+    torch.cuda.init()  # Some patches add their kernels only at the first use of a card.
     rows = [f"| {dtypes} | {' '.join(listed(names).split())} |" for dtypes, names in in_some_dtypes()]
     parts = [
         INTRODUCTION,

@@ -95,7 +95,8 @@ def test_generation(twins, name):
 
 
 @pytest.mark.filterwarnings("ignore:npu_compat. Trainer uses one")
-def test_trainer(twins, tmp_path):
+def test_trainer(twins, tmp_path, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     eager, fused = twins(FLASH)
     is_unlabelled = (LEFT.flip(1) == 0) | (torch.arange(16) == 0)  # Some releases would count the first token.
     labels = text(2).masked_fill(is_unlabelled, -100)
@@ -111,7 +112,7 @@ def test_trainer(twins, tmp_path):
         lr_scheduler_type="constant",
         max_grad_norm=0,
         bf16=True,
-        tf32=True,
+        tf32=transformers.__version__.startswith("4.") or None,  # Version 5 sets a switch that cannot be set back.
         report_to=[],
         save_strategy="no",
         logging_steps=1,
