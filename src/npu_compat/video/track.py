@@ -55,6 +55,7 @@ class Header:
 
 class Track(OwnsThreads):
     container: Any = None
+    codec: Any = None
 
     def __init__(self, source: Source, kind: Literal["video", "audio"], index: int | None, threads: int = 1) -> None:
         super().__init__()
@@ -99,6 +100,9 @@ class Track(OwnsThreads):
 
     def release(self) -> None:
         if self.container is not None:
+            if self.codec is not None:
+                # PyAV frees a decoder while it holds the GIL, for which a busy decoding thread may wait to write a log.
+                self.codec.flush_buffers()
             self.container.close()
             self.container = None
 
