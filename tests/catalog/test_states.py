@@ -16,6 +16,7 @@ for patch in catalog.PATCHES:
         importlib.import_module(patch.target or "npu_compat")
     except ModuleNotFoundError as error:
         assert patch.target.startswith(error.name), error
+importlib.import_module("torch").ones(1, device="cuda")  # Deferred patches apply only now.
 print(json.dumps(npu_compat.status()["patches"]))
 """
 # Every other patch must apply, if its library is installed.
@@ -23,7 +24,7 @@ NOT_NEEDED = {"deepspeed-accelerator", "tensorflow-found-early", "run-report", "
 NOT_NEEDED_BY_RELEASE = {
     ("torch", ("2.10.", "2.13.")): {"jagged-tensors"},
     ("torch", "2.13."): {"out-dtype"},
-    ("torch", "2.7."): {"grouped-mm"},
+    ("torch", ("2.5.", "2.6.", "2.7.")): {"grouped-mm"},
     ("transformers", "4."): {"transformers-experts", "transformers-int8-experts", "transformers-video"},
     ("transformers", "4.53."): {
         "qwen3-vl-experts",
