@@ -214,7 +214,7 @@ def test_a_look_alike_is_given_no_cause(text):
     [
         ("/env/site-packages/detector/ops.py", "_C.attend(x)", "NameError: name '_C' is not defined"),
         ("/home/me/Detector/detector/layers/ops.py", "_C.attend(x)", "NameError: name '_C' is not defined"),
-        ("/work/src/detector/ops.py", "roi_cuda.run(x)", "AttributeError: 'NoneType' object has no attribute 'run'"),
+        ("/app/src/detector/ops.py", "roi_cuda.run(x)", "AttributeError: 'NoneType' object has no attribute 'run'"),
         ("/train.py", "import detector._C", "ModuleNotFoundError: No module named 'detector._C'"),
         ("/env/site-packages/detector/ops.py", "ops.nms(x)", "RuntimeError: Not compiled with GPU support"),
     ],
