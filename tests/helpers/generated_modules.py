@@ -14,6 +14,7 @@ import linecache
 import random
 import sys
 import time
+import traceback
 import types
 import warnings
 
@@ -312,6 +313,8 @@ def run(seed, is_fused, checkpoints=True):
             try:
                 seen += [(f"step {number}: {label}", value) for label, value in run_step(space, dtype, *step)]
             except Exception as error:
+                # On older torch, a checkpoint that raised keeps its saved-tensor hooks on while its frame lives.
+                traceback.clear_frames(error.__traceback__)
                 seen.append((f"step {number}: error", error))
                 break
         return seen, {name: counters().calls[name] for name in FUSED}
