@@ -344,3 +344,14 @@ def test_swiglu_gets_a_contiguous_gradient_since_the_card_refuses_another():
     assert same_as_on_cpu(mlp_of(body)) == {"npu_swiglu": 1}
     with pytest.raises(RuntimeError, match="gradient is contiguous"):
         torch.ops.npu.npu_swiglu_backward(torch.ones(8, 96).cuda()[:, :32], torch.ones(8, 64).cuda(), -1)
+
+
+def test_a_weights_gradient_hook_outlasts_checkpointing():
+    weight, calls = nn.Parameter(torch.rand(WIDTH, device="cuda")), []
+    weight.register_hook(calls.append)
+    for _ in range(2):
+        x = torch.randn(2, WIDTH, device="cuda", requires_grad=True)
+        torch.utils.checkpoint.checkpoint(
+            torch.rms_norm, x, (WIDTH,), weight, 1e-3, use_reentrant=False
+        ).sum().backward()
+    assert len(calls) == 2

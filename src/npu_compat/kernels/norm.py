@@ -10,6 +10,7 @@ from npu_compat.kernels import announce_unfused, is_fusable
 from npu_compat.kernels.gradients import differentiable_gradients, needs_own_backward
 from npu_compat.kernels.precision import cast, upcast
 from npu_compat.kernels.saved_inputs import WriteHistory, WriteWatch
+from npu_compat.torch_internals import backward, mode_stacks
 
 RANKS = range(2, 9)  # From op-plugin's manual for npu_rms_norm.
 
@@ -52,13 +53,21 @@ def normalize(
     if not needs_own_backward(rows, weight):
         result = torch.ops.npu.npu_rms_norm(rows, weight, eps)[0]
     elif writes is None or (x.dtype is torch.float32 and x.requires_grad):  # The plain formula saves such an x too.
-        result = _RmsNorm.apply(rows, weight, eps, None)
+        result = _RmsNorm.apply(_keeping_hooks(rows), _keeping_hooks(weight), eps, None)
     else:
         watch = WriteWatch(writes, writes.owner_of(given_weight), rows, weight)
-        result = _RmsNorm.apply(*watch.to_save(rows, weight), eps, watch)
+        result = _RmsNorm.apply(*map(_keeping_hooks, watch.to_save(rows, weight)), eps, watch)
     if has_other_rank:
         result = result.view(x.shape)
     return result if result.dtype is dtype else result.to(dtype)
+
+
+def _keeping_hooks(tensor: Tensor) -> Tensor:
+    # Compat: torch < 2.10. Under checkpointing it drops the hooks of a leaf that an autograd function has saved.
+    if not (tensor.is_leaf and tensor.requires_grad and backward.has_gradient_hooks(tensor)):
+        return tensor
+    with mode_stacks.without_dispatch_modes():
+        return tensor.view_as(tensor)
 
 
 def _plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
