@@ -16,9 +16,12 @@ _MOST_ELEMENTS = 20_000
 
 
 def database():
-    # The module compiles CUDA source as it is imported.
-    with mock.patch.multiple(
-        torch.cuda.jiterator, _create_jit_fn=mock.DEFAULT, _create_multi_output_jit_fn=mock.DEFAULT
+    # As it is imported, the module compiles CUDA source and freezes torch.backends' flags for all later tests.
+    with (
+        mock.patch.multiple(
+            torch.cuda.jiterator, _create_jit_fn=mock.DEFAULT, _create_multi_output_jit_fn=mock.DEFAULT
+        ),
+        mock.patch.object(torch.backends, "disable_global_flags"),
     ):
         from torch.testing._internal import common_methods_invocations
 
