@@ -12,14 +12,13 @@ from npu_compat.standins.table import STAND_INS
 
 
 def not_supplied(name: str) -> str:
-    name = name.removeprefix("npu_compat.standins.")
     package = name.partition(".")[0]
     row = next(row for row in STAND_INS.values() if package in (row.package, *row.extensions))
     return f"{name} is not supplied by npu_compat's stand-in for {row.distribution} {row.version}. It has {row.has}."
 
 
 def absent_names(module: str) -> Callable[[str], NoReturn]:
-    """A ``__getattr__`` for a module of a stand-in."""
+    """The ``__getattr__`` that the finder gives to each module of a stand-in."""
 
     def refuse(name: str) -> NoReturn:
         # hasattr() needs an AttributeError, but "from ... import" would replace that error's message with its own.
@@ -52,12 +51,10 @@ def refused_class(name: str, flag: str) -> type:
 
 
 def withhold_from(packages: Collection[str], module: str) -> None:
-    """Makes `from module import name` fail in these packages, which would give up code of their own for that name.
-
-    The module also gets the message of `absent_names`.
-    """
+    """Makes `from module import name` fail in these packages, which would give up code of their own for that name."""
 
     class Withheld(ModuleType):
+        # The module's own `__getattr__` is called from the method below, and so cannot tell that this is an import.
         __getattr__ = staticmethod(absent_names(module))  # type: ignore[assignment, misc]
 
         def __getattribute__(self, name: str) -> Any:

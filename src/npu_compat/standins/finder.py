@@ -21,7 +21,7 @@ from npu_compat.core.edits import Edits
 from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.core.import_watch import DelegatingFinder, InterposedLoader, is_installed
 from npu_compat.core.versions import release_of
-from npu_compat.standins.absent import not_supplied
+from npu_compat.standins.absent import absent_names, not_supplied
 from npu_compat.standins.table import STAND_INS, StandIn
 
 _FOLDER = os.path.dirname(__file__)
@@ -41,6 +41,18 @@ def is_served(package: str) -> bool:
 
 def _is_ours(module: str) -> bool:
     return str(getattr(sys.modules.get(module), "__file__", "")).startswith(_FOLDER)
+
+
+def _explaining_absent_names(spec: ModuleSpec | None) -> ModuleSpec | None:
+    """Makes a module of a stand-in answer a name that it lacks with what the stand-in does have."""
+
+    def execute(module: ModuleType, run: Callable[[], None]) -> None:
+        run()
+        vars(module)["__getattr__"] = absent_names(module.__name__)
+
+    if spec is not None and spec.loader is not None:
+        spec.loader = InterposedLoader(spec.loader, execute)  # type: ignore[assignment]
+    return spec
 
 
 def _normalised(distribution: str) -> str:
@@ -108,21 +120,24 @@ class _StandInFinder(DelegatingFinder):
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in self._row.extensions and self.serves(self._name):
-            return PathFinder.find_spec(name, [os.path.join(_FOLDER, self._name, "extensions")])
+            folder = os.path.join(_FOLDER, self._name, "extensions")
+            return _explaining_absent_names(PathFinder.find_spec(name, [folder]))
         if name.partition(".")[0] != self._name or self.is_asking(name):
             return None
         if name != self._name:
+            if not _is_ours(self._name):
+                return None
+            spec = self.ask_others(name, path)
             # importlib.util.find_spec comes here too. It only asks, and must get None.
-            is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
-            if is_import and _is_ours(self._name) and PathFinder.find_spec(name, path) is None:
+            if spec is None and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
                 raise ModuleNotFoundError(not_supplied(name), name=name)
-            return None
+            return _explaining_absent_names(spec)
         if not (self._row.video or self._can_serve()):
             return None
         if (spec := self._real_spec()) is not None:
             spec.loader = InterposedLoader(spec.loader, self._try_real)  # type: ignore[assignment]
             return spec
-        return PathFinder.find_spec(name, [_FOLDER]) if self._can_serve() else None
+        return _explaining_absent_names(PathFinder.find_spec(name, [_FOLDER])) if self._can_serve() else None
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         wanted = getattr(context, "name", None)
@@ -169,7 +184,7 @@ class _StandInFinder(DelegatingFinder):
         for loaded in list(sys.modules):
             if loaded.startswith(f"{name}."):
                 del sys.modules[loaded]
-        spec: Any = PathFinder.find_spec(name, [_FOLDER])
+        spec: Any = _explaining_absent_names(PathFinder.find_spec(name, [_FOLDER]))
         fresh = vars(importlib.util.module_from_spec(spec))
         spec._initializing = True  # Python makes other threads' imports wait while this flag is set.
         try:

@@ -3,10 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
-
 
 def tensor_cache(function: Callable[..., Any]) -> Callable[..., Any]:
     """Caches nothing. The real one knows a tensor by its identity, and so misses a change to its values."""

@@ -1,6 +1,5 @@
 """npu_compat's stand-in for flash-attn, on the NPU's fused operators."""
 
-from npu_compat.standins.absent import absent_names
 from npu_compat.standins.table import STAND_INS
 
 from .flash_attn_interface import (
@@ -23,4 +22,3 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 __version__ = STAND_INS["flash_attn"].version
-__getattr__ = absent_names(__name__)

@@ -8,10 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
-
 
 def rearrange(*args: Any, **axes: Any) -> Any:
     """einops' function, which models import from here. einops comes with flash-attn, but is optional for us."""

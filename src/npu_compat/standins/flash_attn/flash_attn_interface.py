@@ -7,8 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
 from ._attend import Boundaries, FlashOptions, attend_batch, attend_packed, unpacked
 from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
@@ -16,7 +14,6 @@ from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varl
 _wrapped_flash_attn_forward, _wrapped_flash_attn_backward = _flash_attn_forward, _flash_attn_backward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
-__getattr__ = absent_names(__name__)
 
 
 def flash_attn_func(

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_compat.kernels.precision import upcast
-from npu_compat.standins.absent import absent_names
 from npu_compat.standins.grouped import grouped_linear
-
-__getattr__ = absent_names(__name__)
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:

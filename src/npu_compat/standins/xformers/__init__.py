@@ -1,9 +1,7 @@
 """npu_compat's stand-in for xformers, on the NPU's fused operators."""
 
-from npu_compat.standins.absent import absent_names
 from npu_compat.standins.table import STAND_INS
 
 from . import ops as ops
 
 __version__ = STAND_INS["xformers"].version
-__getattr__ = absent_names(__name__)

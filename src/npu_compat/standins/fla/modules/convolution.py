@@ -9,11 +9,8 @@ from torch import Tensor, nn
 
 from npu_compat.kernels.recurrent import checks, convolution
 from npu_compat.kernels.recurrent.packing import samples_of_bounds
-from npu_compat.standins.absent import absent_names
 
 from ..ops._delta_rule import refuse_what_is_not_supplied
-
-__getattr__ = absent_names(__name__)
 
 
 def causal_conv1d(

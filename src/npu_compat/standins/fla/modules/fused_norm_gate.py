@@ -9,9 +9,6 @@ from torch import Tensor, nn
 
 from npu_compat.kernels.precision import upcast
 from npu_compat.kernels.recurrent.norms import gated_norm
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 def layer_norm_gated(

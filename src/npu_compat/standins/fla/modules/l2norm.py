@@ -6,9 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from npu_compat.kernels.recurrent import norms
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:

@@ -1,9 +1,6 @@
 """The operators of flash-linear-attention."""
 
-from npu_compat.standins.absent import absent_names
-
 from .gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from .kda import chunk_kda, fused_recurrent_kda
 
 __all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
-__getattr__ = absent_names(__name__)

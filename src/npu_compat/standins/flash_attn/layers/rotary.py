@@ -7,11 +7,8 @@ from torch import Tensor
 
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.kernels.rotary import full_width, rotate_half
-from npu_compat.standins.absent import absent_names
 
 from ..ops.triton.rotary import _rotate_parts, _tables_for, apply_rotary
-
-__getattr__ = absent_names(__name__)
 
 _ALL = slice(None)
 

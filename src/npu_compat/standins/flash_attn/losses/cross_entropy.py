@@ -5,11 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
 from ..ops.triton.cross_entropy import cross_entropy_loss
-
-__getattr__ = absent_names(__name__)
 
 
 class CrossEntropyLoss(torch.nn.Module):

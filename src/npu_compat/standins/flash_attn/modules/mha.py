@@ -1,7 +1,5 @@
 """The names that flash-attn imports into this module, from where projects such as nanotron take them."""
 
-from npu_compat.standins.absent import absent_names
-
 from ..flash_attn_interface import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -19,4 +17,3 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-__getattr__ = absent_names(__name__)

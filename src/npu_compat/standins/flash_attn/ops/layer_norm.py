@@ -2,11 +2,7 @@
 
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
 from .._norm import DropoutAddNorm, dropout_add_norm_function, normalised
-
-__getattr__ = absent_names(__name__)
 
 dropout_add_layer_norm = dropout_add_norm_function("dropout_add_layer_norm", __name__, is_rms=False)
 

@@ -5,11 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
 from .._norm import DropoutAddNorm, Norm, dropout_add_norm_function, normalised
-
-__getattr__ = absent_names(__name__)
 
 dropout_add_rms_norm = dropout_add_norm_function("dropout_add_rms_norm", __name__, is_rms=True)
 

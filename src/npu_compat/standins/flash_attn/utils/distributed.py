@@ -9,10 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
-
 
 def all_gather_raw(input_: Tensor, process_group: Any, async_op: bool = False) -> tuple[Tensor, Any]:
     """The result and, with `async_op`, the work to wait for. The raw functions have no gradient."""

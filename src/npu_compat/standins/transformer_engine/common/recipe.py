@@ -3,10 +3,6 @@
 import enum
 from typing import Any, NamedTuple
 
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
-
 
 class _FormatHelper(NamedTuple):
     max_fwd: float

@@ -5,9 +5,6 @@ from transformer_engine.pytorch.attention.context_parallel import own_tokens
 
 from npu_compat.attention import host_copies
 from npu_compat.attention.rows import to_card
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 def thd_get_partitioned_indices(cu_seqlens: Tensor, total_tokens: int, world_size: int, rank: int) -> Tensor:

@@ -1,7 +1,5 @@
 """Transformer Engine's modules and functions for PyTorch."""
 
-from npu_compat.standins.absent import absent_names
-
 from . import distributed, ops, optimizers
 from .attention import DotProductAttention, RotaryPositionEmbedding
 from .cpu_offload import get_cpu_offload_context
@@ -45,4 +43,3 @@ __all__ = [
     "parallel_cross_entropy",
     "quantized_model_init",
 ]
-__getattr__ = absent_names(__name__)

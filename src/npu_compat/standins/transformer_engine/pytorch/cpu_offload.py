@@ -3,9 +3,7 @@
 import contextlib
 from typing import Any
 
-from npu_compat.standins.absent import absent_names, refusal
-
-__getattr__ = absent_names(__name__)
+from npu_compat.standins.absent import refusal
 
 
 def get_cpu_offload_context(enabled: bool = False, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

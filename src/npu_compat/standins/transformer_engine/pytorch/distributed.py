@@ -11,9 +11,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names, refusal, refuse_unless_default
-
-__getattr__ = absent_names(__name__)
+from npu_compat.standins.absent import refusal, refuse_unless_default
 
 
 def get_distributed_world_size(group: Any = None) -> int:

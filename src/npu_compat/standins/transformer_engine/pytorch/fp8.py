@@ -3,9 +3,8 @@
 import contextlib
 from typing import Any
 
-from npu_compat.standins.absent import absent_names, refusal
+from npu_compat.standins.absent import refusal
 
-__getattr__ = absent_names(__name__)
 _FLAGS = "--fp8-format and --fp4-format, or the `fp8` and `fp4` of its config"
 
 

@@ -1,8 +1,7 @@
 """The fusible operations are not supplied. Megatron's annotations name some of them as it is imported."""
 
-from npu_compat.standins.absent import absent_names, refused_class
+from npu_compat.standins.absent import refused_class
 
-__getattr__ = absent_names(__name__)
 _FLAGS = "--use-transformer-engine-op-fuser, --fused-residual-rmsnorm and --use-te-activation-func"
 Sequential = refused_class("transformer_engine.pytorch.ops.Sequential", _FLAGS)
 FusibleOperation = refused_class("transformer_engine.pytorch.ops.FusibleOperation", _FLAGS)

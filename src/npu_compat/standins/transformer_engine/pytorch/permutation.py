@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_compat.kernels.precision import upcast
-from npu_compat.standins.absent import absent_names, refusal
-
-__getattr__ = absent_names(__name__)
+from npu_compat.standins.absent import refusal
 
 
 def _check(map_type: str) -> None:

@@ -1,7 +1,5 @@
 """The operators of xformers that models import."""
 
-from npu_compat.standins.absent import absent_names
-
 from . import fmha
 from .fmha import (
     AttentionBias,
@@ -37,4 +35,3 @@ __all__ = [
     "swiglu",
     "unbind",
 ]
-__getattr__ = absent_names(__name__)

@@ -7,10 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
-
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     return x.unbind(dim)

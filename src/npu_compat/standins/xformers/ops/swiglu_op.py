@@ -8,9 +8,6 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from npu_compat.kernels import activation
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 def swiglu(

@@ -1,9 +1,6 @@
 """The gated delta rule."""
 
-from npu_compat.standins.absent import absent_names
-
 from .chunk import chunk_gated_delta_rule
 from .fused_recurrent import fused_recurrent_gated_delta_rule
 
 __all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
-__getattr__ = absent_names(__name__)

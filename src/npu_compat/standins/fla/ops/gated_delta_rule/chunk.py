@@ -6,11 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
 from .._delta_rule import run
-
-__getattr__ = absent_names(__name__)
 
 
 def chunk_gated_delta_rule(

@@ -5,11 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from npu_compat.standins.absent import absent_names
-
 from .._delta_rule import log_decay_of
-
-__getattr__ = absent_names(__name__)
 
 
 def fused_kda_gate(

@@ -7,9 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_compat.kernels.recurrent.packing import samples_of_bounds
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 def prepare_lens(cu_seqlens: Tensor) -> Tensor:

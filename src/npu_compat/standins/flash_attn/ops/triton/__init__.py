@@ -1,5 +1,1 @@
 """What flash-attn writes in Triton. Nothing here needs Triton."""
-
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)

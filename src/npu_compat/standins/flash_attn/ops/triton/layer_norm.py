@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from npu_compat.kernels.precision import autocast_dtype, upcast
-from npu_compat.standins.absent import absent_names
 
 from ..._norm import Norm, normalised, summed
-
-__getattr__ = absent_names(__name__)
 
 
 def layer_norm_fn(

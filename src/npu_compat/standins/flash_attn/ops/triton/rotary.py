@@ -8,9 +8,6 @@ from torch import Tensor
 from npu_compat.attention.tracing import traced_only_in_one_graph
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.kernels.rotary import rotated
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 # Where in a tensor some [B, S, N, D] or [T, N, D] heads are, then their cosines and sines as [B or 1, S, width / 2].
 _Part = tuple[Any, Tensor, Tensor]

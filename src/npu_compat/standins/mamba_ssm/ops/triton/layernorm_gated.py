@@ -8,9 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from npu_compat.kernels.recurrent.norms import gated_norm
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 def layernorm_fn(

@@ -6,9 +6,6 @@ import torch
 from torch import Tensor
 
 from npu_compat.kernels.recurrent import slots, state_space
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 @torch.no_grad()

@@ -10,9 +10,6 @@ from torch.nn import functional
 
 from npu_compat.kernels.recurrent import convolution, state_space
 from npu_compat.kernels.recurrent.norms import gated_norm
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 def mamba_chunk_scan_combined(

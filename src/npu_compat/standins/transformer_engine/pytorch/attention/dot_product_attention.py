@@ -15,7 +15,7 @@ from npu_compat.attention.pattern import FULL, Band, Pattern
 from npu_compat.attention.scoring import Scoring
 from npu_compat.attention.tracing import never_traced
 from npu_compat.core import routes
-from npu_compat.standins.absent import absent_names, refusal, refuse_unless_default
+from npu_compat.standins.absent import refusal, refuse_unless_default
 from npu_compat.torch_internals import capture
 
 from ..distributed import checkpoint, get_distributed_world_size
@@ -23,7 +23,6 @@ from ..module.base import TransformerEngineBaseModule
 from . import context_parallel, masks
 from .masks import Boundaries
 
-__getattr__ = absent_names(__name__)
 _NAMES = ("query_layer", "key_layer", "value_layer")
 
 

@@ -15,12 +15,9 @@ from npu_compat.attention.tracing import never_traced
 from npu_compat.kernels import announce_unfused
 from npu_compat.kernels.precision import cast, upcast, without_autocast
 from npu_compat.kernels.rotary import fused_rotary, join_pairs, rotate_half
-from npu_compat.standins.absent import absent_names
 from npu_compat.torch_internals import capture
 
 from .context_parallel import own_positions
-
-__getattr__ = absent_names(__name__)
 
 
 class RotaryPositionEmbedding(nn.Module):

@@ -1,7 +1,5 @@
 """Transformer Engine's layers."""
 
-from npu_compat.standins.absent import absent_names
-
 from . import base
 from .base import initialize_ub
 from .grouped_linear import GroupedLinear
@@ -20,4 +18,3 @@ __all__ = [
     "base",
     "initialize_ub",
 ]
-__getattr__ = absent_names(__name__)

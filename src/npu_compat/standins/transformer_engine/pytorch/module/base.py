@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.standins.absent import absent_names, refusal, refuse_unless_default
+from npu_compat.standins.absent import refusal, refuse_unless_default
 from npu_compat.standins.norms import normalised
 
 from ..distributed import get_distributed_world_size
 
-__getattr__ = absent_names(__name__)
 _DEFAULT_INIT = functools.partial(nn.init.normal_, mean=0.0, std=0.023)
 _dummy_wgrads: dict[tuple[Any, ...], Tensor] = {}  # verl clears this by name, to free the card for generation.
 

@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from npu_compat.kernels.precision import cast
-from npu_compat.standins.absent import absent_names
 
 from . import main_grad, parallel_linear
 from .base import TransformerEngineBaseModule, factory_options, is_meta
-
-__getattr__ = absent_names(__name__)
 
 
 class LinearBase(TransformerEngineBaseModule):

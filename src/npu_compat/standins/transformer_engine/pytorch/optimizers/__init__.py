@@ -1,6 +1,5 @@
 """Transformer Engine's fused optimizers, and its operations on lists of tensors."""
 
-from npu_compat.standins.absent import absent_names
 from npu_compat.standins.multi_tensor import (
     MultiTensorApply,
     multi_tensor_applier,
@@ -21,5 +20,4 @@ __all__ = [
     "multi_tensor_scale",
     "multi_tensor_scale_tensor",
 ]
-__getattr__ = absent_names(__name__)
 multi_tensor_scale_tensor = multi_tensor_scale

@@ -12,7 +12,6 @@ from npu_compat.attention.pattern import FULL, Band, Pattern
 from npu_compat.attention.scoring import Scoring
 from npu_compat.attention.tracing import one_operator, traced_only_in_one_graph
 from npu_compat.kernels.precision import without_autocast
-from npu_compat.standins.absent import absent_names
 
 from . import attn_bias, cutlass, flash
 from .attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask, _BandMask, _PackedMask
@@ -35,7 +34,6 @@ __all__ = [
     "memory_efficient_attention",
     "memory_efficient_attention_forward",
 ]
-__getattr__ = absent_names(__name__)
 
 
 @traced_only_in_one_graph

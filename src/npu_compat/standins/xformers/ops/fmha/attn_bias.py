@@ -14,9 +14,6 @@ from torch import Tensor
 
 from npu_compat.attention import key_ranges, top_left
 from npu_compat.attention.pattern import CAUSAL, FULL, Band, Pattern, Sample
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
 
 
 class AttentionBias:

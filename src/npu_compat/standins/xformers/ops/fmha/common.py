@@ -2,10 +2,6 @@
 
 import torch
 
-from npu_compat.standins.absent import absent_names
-
-__getattr__ = absent_names(__name__)
-
 
 class AttentionOpBase:
     SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
