@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npu_compat.kernels.norm import rms_norm
-from npu_compat.kernels.precision import upcast, without_autocast
+from npu_compat.kernels.precision import upcast
+from npu_compat.standins import norms
 
 
 class Sum(NamedTuple):
@@ -51,14 +51,10 @@ def normalised(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rm
         if parameter is not None and parameter.shape != x.shape[-1:]:
             raise ValueError(f"{name} is {list(parameter.shape)}, but the input has {x.shape[-1]} channels")
     # The result is rounded only once, at the end, as in flash-attn's kernel.
-    with without_autocast(x):
-        if is_rms:
-            out = rms_norm(x if bias is None and dtype == x.dtype else upcast(x), weight, eps)
-            return (out if bias is None else out + bias).to(dtype)
-        if not (x.dtype == dtype == weight.dtype and (bias is None or bias.dtype == dtype)):
-            x = upcast(x)
-        bias = None if bias is None else bias.to(x.dtype)
-        return torch.nn.functional.layer_norm(x, x.shape[-1:], weight.to(x.dtype), bias, eps).to(dtype)
+    if is_rms and bias is not None:
+        return (norms.normalised(upcast(x), weight.shape, weight, None, eps, is_rms) + bias).to(dtype)
+    rows = x if dtype == x.dtype else upcast(x)
+    return norms.normalised(rows, weight.shape, weight, bias, eps, is_rms).to(dtype)
 
 
 class Norm(torch.nn.Module):

@@ -1,27 +1,6 @@
 """Kimi Delta Attention, under the name of fla's kernel for training."""
 
-from __future__ import annotations
+from ..gated_delta_rule.chunk import chunk_gated_delta_rule
 
-from typing import Any
-
-from torch import Tensor
-
-from .._delta_rule import run
-
-
-def chunk_kda(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    *,
-    cu_seqlens: Tensor | None = None,
-    **options: Any,
-) -> tuple[Tensor, Tensor | None]:
-    options.update(cu_seqlens=cu_seqlens)
-    return run(q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, **options)
+# The two take the same arguments. The shape of `g` says whether the decay is for each head or for each channel.
+chunk_kda = chunk_gated_delta_rule
