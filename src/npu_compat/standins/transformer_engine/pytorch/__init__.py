@@ -1,5 +1,6 @@
 """Transformer Engine's modules and functions for PyTorch."""
 
+# ruff: noqa: F401  The imports are the names on offer. The real module has no `__all__` either.
 from . import distributed, ops, optimizers
 from .attention import DotProductAttention, RotaryPositionEmbedding
 from .cpu_offload import get_cpu_offload_context
@@ -14,32 +15,3 @@ from .permutation import (
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
 )
-
-__all__ = [
-    "CudaRNGStatesTracker",
-    "DotProductAttention",
-    "GroupedLinear",
-    "LayerNorm",
-    "LayerNormLinear",
-    "LayerNormMLP",
-    "Linear",
-    "RMSNorm",
-    "RotaryPositionEmbedding",
-    "autocast",
-    "checkpoint",
-    "distributed",
-    "fp8_autocast",
-    "fp8_model_init",
-    "get_cpu_offload_context",
-    "initialize_ub",
-    "is_fp8_available",
-    "moe_permute",
-    "moe_permute_with_probs",
-    "moe_sort_chunks_by_index",
-    "moe_sort_chunks_by_index_with_probs",
-    "moe_unpermute",
-    "ops",
-    "optimizers",
-    "parallel_cross_entropy",
-    "quantized_model_init",
-]

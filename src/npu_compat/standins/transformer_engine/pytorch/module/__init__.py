@@ -1,5 +1,6 @@
 """Transformer Engine's layers."""
 
+# ruff: noqa: F401  The imports are the names on offer. The real module has no `__all__` either.
 from . import base
 from .base import initialize_ub
 from .grouped_linear import GroupedLinear
@@ -7,14 +8,3 @@ from .layernorm import LayerNorm, RMSNorm
 from .layernorm_linear import LayerNormLinear
 from .layernorm_mlp import LayerNormMLP
 from .linear import Linear
-
-__all__ = [
-    "GroupedLinear",
-    "LayerNorm",
-    "LayerNormLinear",
-    "LayerNormMLP",
-    "Linear",
-    "RMSNorm",
-    "base",
-    "initialize_ub",
-]
