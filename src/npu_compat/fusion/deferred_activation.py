@@ -16,7 +16,7 @@ from npu_compat.fusion.kinds import GATED_MLP
 from npu_compat.kernels import DTYPES, is_plain
 from npu_compat.kernels import activation as kernels
 from npu_compat.kernels.checked import DECLINED, Fusion, record_unfused
-from npu_compat.torch_internals import mode_stacks, recomputation
+from npu_compat.torch_internals import modes, recomputation
 from npu_compat.torch_internals.module_hooks import is_hooked
 from npu_compat.torch_internals.torch_private import storage_users
 
@@ -110,10 +110,10 @@ def before(deferred: Any, callee: Any) -> Any:
     if deferred.gate is not None:
         is_referenced = sys.getrefcount(deferred.gate) > deferred.site.own_references
         if is_referenced or storage_users(deferred.gate) > _ONE_USER:
-            with mode_stacks.without_dispatch_modes():  # A recomputation must see the same operators, copy or not.
+            with modes.without_dispatch_modes():  # A recomputation must see the same operators, copy or not.
                 deferred.gate = deferred.gate.clone()
     return callee
 
 
-with mode_stacks.without_dispatch_modes():
+with modes.without_dispatch_modes():
     _ONE_USER = storage_users(torch.empty(1, device="cpu"))  # The count for a tensor that has its memory to itself.

@@ -13,9 +13,8 @@ from npu_compat.fusion.definition import MOST_VARIANTS, Definition, Served
 from npu_compat.fusion.kinds import ENABLED, GATED_MLP
 from npu_compat.kernels import checked
 from npu_compat.kernels.checked import SUSPENSIONS
-from npu_compat.torch_internals import capture, mode_stacks, recomputation
-from npu_compat.torch_internals.mode_stacks import count_function_modes
-from npu_compat.torch_internals.modes import is_transformed
+from npu_compat.torch_internals import capture, modes, recomputation
+from npu_compat.torch_internals.modes import count_function_modes, is_transformed
 
 _DEFINITIONS: dict[int, Definition] = {}  # By the id of the code, which the definition keeps alive.
 
@@ -38,7 +37,7 @@ def serve(label: tuple[str, str], function: FunctionType, arguments: tuple[Any, 
 
 
 def _is_intercepted(definition: Definition, arguments: tuple[Any, ...]) -> bool:
-    is_intercepted = mode_stacks.are_functions_intercepted()
+    is_intercepted = modes.are_functions_intercepted()
     definition.was_intercepted |= is_intercepted
     subject = arguments[0] if arguments and issubclass(type(arguments[0]), torch.nn.Module) else definition
     return recomputation.is_or_was_watched(subject, is_intercepted)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_compat.kernels.checked import Fusion
 from npu_compat.kernels.precision import without_autocast
-from npu_compat.torch_internals import backward, capture, mode_stacks, trial
+from npu_compat.torch_internals import backward, capture, modes, trial
 
 # From op-plugin's manual for npu_grouped_matmul.
 MAX_GROUPS, MAX_LISTED_WEIGHTS, INNER_LIMIT = 1024, 128, 65536
@@ -121,7 +121,7 @@ class HostCounts:
         npu = torch.get_device_module(counts.device)
         stream = npu.current_stream(counts.device)
         spare = self._spare.setdefault((stream.device_index, stream.stream_id, len(counts)), [])
-        with mode_stacks.without_dispatch_modes():
+        with modes.without_dispatch_modes():
             try:
                 self._copy, self._copied = spare.pop()
             except IndexError:

@@ -10,7 +10,7 @@ from npu_compat.kernels import announce_unfused, is_fusable
 from npu_compat.kernels.gradients import differentiable_gradients, needs_own_backward
 from npu_compat.kernels.precision import cast, upcast
 from npu_compat.kernels.saved_inputs import WriteHistory, WriteWatch
-from npu_compat.torch_internals import backward, mode_stacks
+from npu_compat.torch_internals import backward, modes
 
 RANKS = range(2, 9)  # From op-plugin's manual for npu_rms_norm.
 
@@ -66,7 +66,7 @@ def _keeping_hooks(tensor: Tensor) -> Tensor:
     # Compat: torch < 2.10. Under checkpointing it drops the hooks of a leaf that an autograd function has saved.
     if not (tensor.is_leaf and tensor.requires_grad and backward.has_gradient_hooks(tensor)):
         return tensor
-    with mode_stacks.without_dispatch_modes():
+    with modes.without_dispatch_modes():
         return tensor.view_as(tensor)
 
 

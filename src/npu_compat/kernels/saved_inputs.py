@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from npu_compat.kernels import checked
-from npu_compat.torch_internals import capture, mode_stacks, torch_private
+from npu_compat.torch_internals import capture, modes, torch_private
 
 _NO_MEMORY = torch.empty(0, device="cpu")
 _MOST_OWNERS = 4096
@@ -72,7 +72,7 @@ class WriteWatch:
     def to_save(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         self._alias = x.data if self._compares else None
         # Selective checkpointing must see the same operators, whichever branch is taken.
-        with mode_stacks.without_dispatch_modes():
+        with modes.without_dispatch_modes():
             # The alias has a version counter of its own, so autograd leaves a write to us.
             x = x.clone() if self._copies else torch.ops.aten._unsafe_view.default(x, x.shape)
             return x, weight.clone() if self._copies_weight else weight
@@ -92,7 +92,7 @@ class WriteWatch:
         """Records what the program did. Returns whether the saved x has been overwritten."""
         is_written = self._x.is_written()
         if self._compares and not (is_written or self._history.has_written or capture.is_capturing()):
-            with mode_stacks.without_dispatch_modes():
+            with modes.without_dispatch_modes():
                 is_written = not (spare.untyped_storage().nbytes() and torch.equal(x, spare))
         if is_written or self._weight.is_written():
             self._history.has_written = True

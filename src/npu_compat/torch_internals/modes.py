@@ -9,16 +9,30 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 
 from npu_compat.torch_internals import capture
 
 _C: Any = torch._C
 _is_in_functorch, _is_jit_tracing = _C._are_functorch_transforms_active, _C._is_tracing
+_NOTHING = contextlib.nullcontext()
+
+count_function_modes = _C._len_torch_function_stack
 
 
 def is_transformed() -> bool:
     """Whether torch.func, forward-mode AD or jit.trace is at work. They need torch's own operators."""
     return _is_in_functorch() or _is_jit_tracing() or forward_ad._current_level >= 0
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Hides the operators in the block from dispatch modes. Saved-tensor hooks still apply."""
+    return _python_dispatch._disable_current_modes() if _C._len_torch_dispatch_stack() else _NOTHING
+
+
+def are_functions_intercepted() -> bool:
+    """Whether a TorchFunctionMode may change what torch's functions do. A default device changes only factories."""
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from npu_compat.fusion import questions
 from npu_compat.kernels import activation, expert_routing, experts, is_fusable, is_plain
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.torch_internals import backward, capture, compiler, mode_stacks, modes, recomputation
+from npu_compat.torch_internals import backward, capture, compiler, modes, recomputation
 from npu_compat.torch_internals.module_hooks import is_hooked
 
 # For a few tokens, the loop reads less than a stacked copy of this many bytes would.
@@ -94,7 +94,7 @@ def _tells_none_from_zeros(weight: Tensor) -> bool:
 
 def _weights(listed: Any) -> list[Tensor] | None:
     """Each expert's gate, up and down weights in turn, if calling the experts would do nothing but use them."""
-    if type(listed) is not nn.ModuleList or mode_stacks.are_functions_intercepted():
+    if type(listed) is not nn.ModuleList or modes.are_functions_intercepted():
         return None
     if not (is_unpatched(nn.Linear, "forward", "torch") and is_unpatched(functional, "linear", "torch")):
         return None

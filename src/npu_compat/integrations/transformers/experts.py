@@ -22,7 +22,7 @@ from npu_compat.fusion.experts import lists
 from npu_compat.kernels import activation, expert_routing, is_fusable
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import autocast_dtype
-from npu_compat.torch_internals import mode_stacks, modes, module_hooks, recomputation
+from npu_compat.torch_internals import modes, module_hooks, recomputation
 from npu_compat.torch_internals.module_hooks import is_hooked
 
 _Forward = Callable[[Any, Tensor, Tensor, Tensor], Any]  # It takes the module, tokens, their experts and probs.
@@ -45,7 +45,7 @@ def _checked(fused: _Forward, original: _Forward) -> _Forward:
         if modes.is_transformed():
             return None
         kind = type_before_parametrizations(module)  # PEFT's LoRA makes a new subclass for each call.
-        is_watched = mode_stacks.are_functions_intercepted() or not _runs_only_library_code(module)
+        is_watched = modes.are_functions_intercepted() or not _runs_only_library_code(module)
         if recomputation.is_or_was_watched(module, is_watched):
             record_unfused(kind.__name__, "experts", "its activation has a hook, or is not one of transformers' own")
             return None

@@ -19,7 +19,7 @@ from npu_compat.integrations.transformers.deferred_logits import DeferredLogits
 from npu_compat.kernels import DTYPES, PLAIN_TYPES, chunked_loss
 from npu_compat.kernels.checked import Fusion, record_unfused
 from npu_compat.kernels.precision import without_autocast
-from npu_compat.torch_internals import mode_stacks
+from npu_compat.torch_internals import modes
 
 _NAME = "transformers.loss.loss_utils.ForCausalLMLoss"
 _PARAMETERS = ["logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels", "kwargs"]
@@ -111,7 +111,7 @@ def _is_count(divisor: Any) -> bool:
 
 
 def _has_own_formula(loss_utils: Any) -> bool:
-    if mode_stacks.are_functions_intercepted():
+    if modes.are_functions_intercepted():
         return False
     reduces_as_usual = is_unpatched(loss_utils, "fixed_cross_entropy", "transformers")
     return reduces_as_usual and is_unpatched(loss_utils.nn.functional, "cross_entropy", "torch")
