@@ -318,6 +318,29 @@ def check_random_operators_on_a_dtensor():
         assert out.to_local().unique().tolist() == [0, 4] and torch.equal(x.grad.to_local(), out.to_local())
 
 
+def check_composite_operators_on_a_dtensor():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh, whole = init_device_mesh("cuda", (2,)), torch.arange(8.0).view(4, 2) / 3
+    for function in (
+        lambda x: x.repeat_interleave(2, 1),
+        lambda x: nn.functional.dropout(x, 1.0),
+        lambda x: x.to(x.device, torch.bfloat16),
+        lambda x: x.to(dtype=torch.float16, device="cpu"),
+        lambda x: x.to(torch.float32, False, True),
+        lambda x: x.type(torch.float16),
+        lambda x: x.double(),
+    ):
+        x, reference = distribute_tensor(whole, mesh, [Shard(0)]).requires_grad_(), whole.clone().requires_grad_()
+        out, expected = function(x), function(reference)
+        out.backward(out.detach()), expected.backward(expected.detach())
+        with torch.inference_mode():
+            inferred = function(distribute_tensor(whole, mesh, [Shard(0)])).to_local()
+        assert out is not x
+        for local, wanted in ((out.to_local(), expected), (inferred, expected), (x.grad.to_local(), reference.grad)):
+            torch.testing.assert_close(local.cpu(), wanted.chunk(2)[RANK])
+
+
 def check_gather():
     options = dist.GatherOptions()
     options.rootRank = 1

@@ -37,7 +37,7 @@ PATCHES: tuple[Patch, ...] = (
         "dtensor-dropout",
         "torch.distributed.tensor",
         "patches.distributed.dtensor:apply",
-        "Dropout takes a DTensor.",
+        "Dropout, `repeat_interleave` and `to(device, dtype)` take a DTensor.",
     ),
     Patch(
         "fsdp",

@@ -1,19 +1,36 @@
-"""Dropout of a DTensor. torch_npu turns dropout into operators of its own, for which DTensor has no sharding rule."""
+"""Operators that torch takes apart before a DTensor sees them, but for which torch_npu has kernels of its own.
+
+DTensor has no sharding rule for what those kernels call, or they mix it with a plain tensor.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from npu_compat.core.edits import Edits
+from npu_compat.torch_internals import registry
+from npu_compat.torch_internals.cards import on_card
+
+_aten = torch.ops.aten
 
 
 def apply(edits: Edits) -> None:
     handlers = DTensor._op_dispatcher._custom_op_handlers
     edits.set_item(handlers, torch.ops.npu._npu_dropout.default, _dropout)
     edits.set_item(handlers, torch.ops.npu.npu_dropout_backward.default, _dropout_backward)
+    # Compat: torch < 2.10. Later releases of torch_npu leave these to torch.
+    if registry.has_kernel(_aten.to.device, registry.NPU):
+        edits.set(DTensor, "to", _to)
+        edits.set(DTensor, "type", _type)
+        edits.set(DTensor, "double", functools.partialmethod(_to, torch.float64))
+        for operator in (_aten.repeat_interleave.self_int, _aten.to.dtype_layout):
+            edits.set_item(handlers, operator, _decompose)
+        edits.wrap(DTensor._op_dispatcher, "_try_replicate_spec_for_scalar_tensor", _replicating_zeros)
 
 
 def _dropout(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -26,3 +43,43 @@ def _dropout(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 def _dropout_backward(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     values, kept, probability = args
     return values * kept * (1 / (1 - probability) if probability < 1 else 0.0)  # type: ignore[no-any-return]
+
+
+def _decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator.decompose(*args, **kwargs)
+
+
+def _to(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+    """Given both a device and a dtype, torch_npu copies into a plain tensor. It leaves another overload to torch."""
+    leading, options = args, dict(kwargs)
+    copy = options.pop("copy", False)
+    if sum(isinstance(argument, bool) for argument in args) == 2:  # They are `non_blocking` and `copy`.
+        leading, copy = args[:-1], args[-1]
+    device, dtype, non_blocking, order = torch._C._nn._parse_to(*leading, **options)
+    # For a copy and for float64, the layer itself names the device.
+    names_both = copy or dtype is torch.float64 or (device is not None and dtype is not None)
+    if not (names_both and on_card(self)):
+        return torch.Tensor.to(self, *args, **kwargs)
+    return _aten.to.dtype_layout(
+        self, dtype=dtype, device=device, non_blocking=non_blocking, copy=copy, memory_format=order
+    )
+
+
+def _type(self: DTensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    if isinstance(dtype, torch.dtype):
+        return _to(self, dtype, non_blocking)
+    return torch.Tensor.type(self, dtype, non_blocking)
+
+
+def _replicating_zeros(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For ``p=1``, torch_npu's dropout multiplies by a plain tensor of zeros, which DTensor would refuse."""
+
+    def spec_of(operator: Any, tensor: torch.Tensor, mesh: Any) -> Any:
+        try:
+            return original(operator, tensor, mesh)
+        except RuntimeError:
+            if operator not in (_aten.mul.Tensor, _aten.mul_.Tensor) or not on_card(tensor) or tensor.any():
+                raise
+        return DTensor.from_local(tensor, mesh, run_check=False)._spec
+
+    return spec_of
