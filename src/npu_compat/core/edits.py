@@ -35,6 +35,13 @@ class Edits:
         original = getattr(owner, name)
         self.set(owner, name, signatures.wraps(original)(wrapper_of(original)))
 
+    def wrap_with(self, owner: object, name: str, handler: Callable[..., Any]) -> None:
+        """Send the calls of a function or plain method to ``handler(original, *args, **kwargs)``.
+
+        This puts one more frame on the stack than `wrap`. Use that for hot paths, and where the caller's frame is read.
+        """
+        self.wrap(owner, name, lambda original: lambda *args, **kwargs: handler(original, *args, **kwargs))
+
     def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
         """Set an entry of a registry, or of ``os.environ``."""
         original = mapping.get(key, _ABSENT)

@@ -5,7 +5,6 @@ take. Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first
 """
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
@@ -14,17 +13,14 @@ from npu_compat.core.edits import Edits
 def scale_fused_optimizers(edits: Edits) -> None:
     from torch_npu.npu.amp import GradScaler
 
-    def unscaling_first(original: Any) -> Callable[..., Any]:
-        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            scales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
-            if not scales_itself or "grad_scaler" in inspect.signature(optimizer.step).parameters:
-                return original(scaler, optimizer, *args, **kwargs)
-            optimizer._step_supports_amp_scaling = False  # The scaler then unscales the gradients itself.
-            try:
-                return original(scaler, optimizer, *args, **kwargs)
-            finally:
-                optimizer._step_supports_amp_scaling = scales_itself
+    def unscaling_first(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        scales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
+        if not scales_itself or "grad_scaler" in inspect.signature(optimizer.step).parameters:
+            return original(scaler, optimizer, *args, **kwargs)
+        optimizer._step_supports_amp_scaling = False  # The scaler then unscales the gradients itself.
+        try:
+            return original(scaler, optimizer, *args, **kwargs)
+        finally:
+            optimizer._step_supports_amp_scaling = scales_itself
 
-        return step
-
-    edits.wrap(GradScaler, "step", unscaling_first)
+    edits.wrap_with(GradScaler, "step", unscaling_first)

@@ -13,15 +13,12 @@ _KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embeddi
 
 
 def leave_lora_kernels_off(edits: Edits) -> None:
-    edits.wrap(sys.modules["axolotl.utils.config"], "validate_config", _without_lora_kernels)
+    edits.wrap_with(sys.modules["axolotl.utils.config"], "validate_config", _without_lora_kernels)
 
 
-def _without_lora_kernels(original: Callable[..., Any]) -> Callable[..., Any]:
-    def validate_config(cfg: Any, *args: Any, **kwargs: Any) -> Any:
-        if cfg.get("adapter") in ("lora", "qlora") and all(cfg.get(name) is None for name in _KERNELS):
-            cfg["lora_mlp_kernel"] = False  # axolotl switches on none of them if the config names one.
-            why = "axolotl's LoRA kernels are written for NVIDIA cards, so they stay off and PEFT's own layers run."
-            routes.fallback("changed", "axolotl's LoRA kernels", why)
-        return original(cfg, *args, **kwargs)
-
-    return validate_config
+def _without_lora_kernels(original: Callable[..., Any], cfg: Any, *args: Any, **kwargs: Any) -> Any:
+    if cfg.get("adapter") in ("lora", "qlora") and all(cfg.get(name) is None for name in _KERNELS):
+        cfg["lora_mlp_kernel"] = False  # axolotl switches on none of them if the config names one.
+        why = "axolotl's LoRA kernels are written for NVIDIA cards, so they stay off and PEFT's own layers run."
+        routes.fallback("changed", "axolotl's LoRA kernels", why)
+    return original(cfg, *args, **kwargs)

@@ -19,20 +19,17 @@ _FEWEST_TO_SEARCH = 4096  # bitsandbytes keeps the state of a smaller parameter 
 def run_unpaged(edits: Edits) -> None:
     """Paged state lives in CUDA's unified memory, which bitsandbytes allocates through its CUDA library."""
 
-    def unpaged(original: Callable[..., None]) -> Callable[..., None]:
-        def construct(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            original(optimizer, *args, **kwargs)
-            if optimizer.is_paged:
-                optimizer.is_paged = False
-                why = (
-                    "bitsandbytes pages optimizer state only on CUDA, so this optimizer runs unpaged. "
-                    "The result is the same, but the state stays on the card when memory runs short."
-                )
-                routes.fallback("costly", "paged optimizer", why)
+    def unpaged(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if optimizer.is_paged:
+            optimizer.is_paged = False
+            why = (
+                "bitsandbytes pages optimizer state only on CUDA, so this optimizer runs unpaged. "
+                "The result is the same, but the state stays on the card when memory runs short."
+            )
+            routes.fallback("costly", "paged optimizer", why)
 
-        return construct
-
-    edits.wrap(sys.modules["bitsandbytes.optim.optimizer"].Optimizer8bit, "__init__", unpaged)
+    edits.wrap_with(sys.modules["bitsandbytes.optim.optimizer"].Optimizer8bit, "__init__", unpaged)
 
 
 def update_8bit_state_on_the_card(edits: Edits) -> None:

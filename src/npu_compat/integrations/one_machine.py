@@ -35,10 +35,7 @@ def hide_nvidia_smi_from_verl(edits: Edits) -> None:
     """verl takes its NVIDIA platform wherever `nvidia-smi` runs, and the layer supplies that command."""
     module = sys.modules["verl.plugin.platform.platform_cuda"]
 
-    def asking_torch_only(original: Any) -> Callable[..., bool]:
-        def is_platform_available(platform: Any, use_smi_check: bool = False) -> bool:
-            return bool(original(platform, use_smi_check and callers.IS_APPLICATION[module.__name__]))
+    def asking_torch_only(original: Any, platform: Any, use_smi_check: bool = False) -> bool:
+        return bool(original(platform, use_smi_check and callers.IS_APPLICATION[module.__name__]))
 
-        return is_platform_available
-
-    edits.wrap(module.PlatformCUDA, "is_platform_available", asking_torch_only)
+    edits.wrap_with(module.PlatformCUDA, "is_platform_available", asking_torch_only)

@@ -69,53 +69,43 @@ def follow(edits: Edits, rules: Sequence[Rule]) -> None:
         if name in by_source:
             by_source[name].update()
 
-    def setting(original: Any) -> Callable[..., None]:
-        def set_variable(environ: Any, name: str, value: str) -> None:
-            original(environ, name, value)
-            if environ is os.environ:
-                changed(name)
+    def setting(original: Any, environ: Any, name: str, value: str) -> None:
+        original(environ, name, value)
+        if environ is os.environ:
+            changed(name)
 
-        return set_variable
+    def deleting(original: Any, environ: Any, name: str) -> None:
+        if environ is not os.environ:
+            original(environ, name)
+        elif name in environ or name not in _withdrawn:
+            original(environ, name)
+            changed(name)
 
-    def deleting(original: Any) -> Callable[..., None]:
-        def delete_variable(environ: Any, name: str) -> None:
-            if environ is not os.environ:
-                original(environ, name)
-            elif name in environ or name not in _withdrawn:
-                original(environ, name)
-                changed(name)
-
-        return delete_variable
-
-    def as_one_change(original: Any) -> Callable[..., None]:
+    def as_one_change(original: Any, environ: Any, /, *args: Any, **kwargs: Any) -> None:
         """mock.patch.dict restores os.environ by clear() and update(). The states in between mean nothing."""
-
-        def change_many(environ: Any, /, *args: Any, **kwargs: Any) -> None:
-            if environ is not os.environ or bulk.names is not None:
-                original(environ, *args, **kwargs)
-                return
-            names = bulk.names = []
-            try:
-                original(environ, *args, **kwargs)
-            finally:
-                bulk.names = None
-            # A target that comes with its marker is our own value being restored, not the user's choice.
-            for name in sorted(dict.fromkeys(names), key=lambda name: name not in targets):
-                if MARKER_PREFIX + name not in names:
-                    changed(name)
-                elif name in by_source:
-                    by_source[name].update()
-
-        return change_many
+        if environ is not os.environ or bulk.names is not None:
+            original(environ, *args, **kwargs)
+            return
+        names = bulk.names = []
+        try:
+            original(environ, *args, **kwargs)
+        finally:
+            bulk.names = None
+        # A target that comes with its marker is our own value being restored, not the user's choice.
+        for name in sorted(dict.fromkeys(names), key=lambda name: name not in targets):
+            if MARKER_PREFIX + name not in names:
+                changed(name)
+            elif name in by_source:
+                by_source[name].update()
 
     def withdraw_all() -> None:
         for target in targets:
             offer(target, None)
 
     edits.on_undo(withdraw_all)
-    edits.wrap(os._Environ, "__setitem__", setting)
-    edits.wrap(os._Environ, "__delitem__", deleting)
+    edits.wrap_with(os._Environ, "__setitem__", setting)
+    edits.wrap_with(os._Environ, "__delitem__", deleting)
     for method in ("clear", "update"):
-        edits.wrap(os._Environ, method, as_one_change)
+        edits.wrap_with(os._Environ, method, as_one_change)
     for rule in rules:
         rule.update()

@@ -43,23 +43,19 @@ class Sampler:
 
         atexit.register(stop)
         edits.on_undo(stop)
-        edits.wrap(threading.Thread, "start", self._observing_the_thread)
+        edits.wrap_with(threading.Thread, "start", self._observing_the_thread)
 
-    def _observing_the_thread(self, start: Callable[[threading.Thread], None]) -> Callable[..., None]:
+    def _observing_the_thread(self, start: Callable[[threading.Thread], None], thread: Any) -> None:
         """A dispatch mode belongs to one thread. Autograd's threads inherit it, and Python's do not."""
+        run = thread.run
 
-        def wrapper(thread: Any) -> None:
-            run = thread.run
+        def observed_run() -> None:
+            del thread.run
+            with CallObserver(self._run):
+                run()
 
-            def observed_run() -> None:
-                del thread.run
-                with CallObserver(self._run):
-                    run()
-
-            thread.run = observed_run
-            start(thread)
-
-        return wrapper
+        thread.run = observed_run
+        start(thread)
 
     def _run(self, call: OperatorCall) -> Any:
         if not (self._is_on and self._is_due(call)):

@@ -24,16 +24,13 @@ def count_cpu_fallbacks(edits: Edits) -> None:
     """Only operators that leave the card anyway are watched, so no fast path is slowed."""
     observer = FallbackObserver(edits, _count)
 
-    def then_watching(register: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            result = register(*args, **kwargs)
-            observer.watch_new_operators()
-            return result
-
-        return wrapper
+    def then_watching(register: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = register(*args, **kwargs)
+        observer.watch_new_operators()
+        return result
 
     observer.watch_new_operators()
     # A library adds CPU kernels in one of three ways: as a shared object, as an extension module, or from Python.
-    edits.wrap(type(torch.ops), "load_library", then_watching)
-    edits.wrap(ExtensionFileLoader, "exec_module", then_watching)
-    edits.wrap(torch.library.Library, "impl", then_watching)
+    edits.wrap_with(type(torch.ops), "load_library", then_watching)
+    edits.wrap_with(ExtensionFileLoader, "exec_module", then_watching)
+    edits.wrap_with(torch.library.Library, "impl", then_watching)

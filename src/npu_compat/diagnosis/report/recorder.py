@@ -35,7 +35,7 @@ class Recorder:
         atexit.register(self._finish)
         edits.on_undo(lambda: atexit.unregister(self._finish))
         edits.on_undo(self._finish)
-        edits.wrap(os, "_exit", self._finishing_first)  # A forked child ends here, and runs no atexit.
+        edits.wrap_with(os, "_exit", self._finishing_first)  # A forked child ends here, and runs no atexit.
         routes.LISTENERS.append(self._write_notice)
         edits.on_undo(lambda: routes.LISTENERS.remove(self._write_notice))
         # The lock keeps our thread out of the counters at the moment of a fork.
@@ -46,14 +46,11 @@ class Recorder:
         )
         self._start_thread()
 
-    def _finishing_first(self, exit_now: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(*args: Any, **kwargs: Any) -> None:
-            try:
-                self._finish()
-            finally:
-                exit_now(*args, **kwargs)
-
-        return wrapper
+    def _finishing_first(self, exit_now: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            self._finish()
+        finally:
+            exit_now(*args, **kwargs)
 
     def _enter_forked_child(self) -> None:
         self._lock = threading.RLock()

@@ -77,47 +77,38 @@ def _count_cards(edits: Edits) -> None:
     def chip_name() -> str | None:
         return next((card.name for card in cards.list_cards() if " " not in card.name), None)
 
-    def starting(original: Any) -> Callable[..., None]:
-        def start(node: Any, ray_params: Any, *args: Any, **kwargs: Any) -> None:
-            if ray_params.num_gpus is not None:
-                ray_params.resources = {"NPU": ray_params.num_gpus, **(ray_params.resources or {})}
-                ray_params.num_gpus = None
-            original(node, ray_params, *args, **kwargs)
-
-        return start
+    def starting(original: Any, node: Any, ray_params: Any, *args: Any, **kwargs: Any) -> None:
+        if ray_params.num_gpus is not None:
+            ray_params.resources = {"NPU": ray_params.num_gpus, **(ray_params.resources or {})}
+            ray_params.num_gpus = None
+        original(node, ray_params, *args, **kwargs)
 
     _replace_static(edits, NPUAcceleratorManager, "get_current_node_num_accelerators", cards.count)
     # Ray asks CANN's Python module for the chip's name, and logs a traceback if that module is missing.
     if importlib.util.find_spec("acl") is None:
         _replace_static(edits, NPUAcceleratorManager, "get_current_node_accelerator_type", chip_name)
-    edits.wrap(Node, "__init__", starting)
+    edits.wrap_with(Node, "__init__", starting)
 
 
 def _translate_requests(edits: Edits) -> None:
     cluster = _Cluster()
 
-    def requesting(original: Any) -> Callable[..., Any]:
-        def resources_from_ray_options(*args: Any, **kwargs: Any) -> Any:
-            resources = original(*args, **kwargs)
-            # Ray Data and Serve call this function to track their usage in "GPU", so only submissions are translated.
-            submits_gpus = resources.get("GPU") and callers.calling_module() in _SUBMITTERS
-            return as_npu(resources) if submits_gpus and cluster.has_npu_resource() else resources
+    def requesting(original: Any, *args: Any, **kwargs: Any) -> Any:
+        resources = original(*args, **kwargs)
+        # Ray Data and Serve call this function to track their usage in "GPU", so only submissions are translated.
+        submits_gpus = resources.get("GPU") and callers.calling_module() in _SUBMITTERS
+        return as_npu(resources) if submits_gpus and cluster.has_npu_resource() else resources
 
-        return resources_from_ray_options
-
-    def grouping(original: Any) -> Callable[..., Any]:
-        def placement_group(bundles: Any, *args: Any, **kwargs: Any) -> Any:
-            well_formed = isinstance(bundles, list) and all(isinstance(bundle, dict) for bundle in bundles)
-            if well_formed and any(bundle.get("GPU") for bundle in bundles) and cluster.has_npu_resource():
-                bundles = [as_npu(bundle) if bundle.get("GPU") else bundle for bundle in bundles]
-            return original(bundles, *args, **kwargs)
-
-        return placement_group
+    def grouping(original: Any, bundles: Any, *args: Any, **kwargs: Any) -> Any:
+        well_formed = isinstance(bundles, list) and all(isinstance(bundle, dict) for bundle in bundles)
+        if well_formed and any(bundle.get("GPU") for bundle in bundles) and cluster.has_npu_resource():
+            bundles = [as_npu(bundle) if bundle.get("GPU") else bundle for bundle in bundles]
+        return original(bundles, *args, **kwargs)
 
     homes = [sys.modules.get(name) for name in ("ray._common.utils", "ray._private.utils")]
     home = next((module for module in homes if hasattr(module, "resources_from_ray_options")), homes[-1])
-    edits.wrap(home, "resources_from_ray_options", requesting)
-    edits.wrap(sys.modules["ray.util.placement_group"], "placement_group", grouping)
+    edits.wrap_with(home, "resources_from_ray_options", requesting)
+    edits.wrap_with(sys.modules["ray.util.placement_group"], "placement_group", grouping)
 
 
 def _with_result_changed(change: Callable[[Any], Any]) -> Callable[[Any], Callable[..., Any]]:

@@ -1,29 +1,25 @@
 """Under Ray Train's ``use_gpu``, shows each worker the other workers' cards."""
 
-from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
 from npu_compat.processes.visible_devices import ASCEND, CUDA
 
 
-def _sharing(original: Any) -> Callable[..., None]:
-    def share(workers: Any, resource: str, variable: str) -> None:
-        if variable == CUDA:
-            # Ray has narrowed Ascend's variable to one card, and torch_npu reads only that variable.
-            original(workers, resource, ASCEND)
-        original(workers, resource, variable)
-
-    return share
+def _sharing(original: Any, workers: Any, resource: str, variable: str) -> None:
+    if variable == CUDA:
+        # Ray has narrowed Ascend's variable to one card, and torch_npu reads only that variable.
+        original(workers, resource, ASCEND)
+    original(workers, resource, variable)
 
 
 def share_cards(edits: Edits) -> None:
     from ray.train.v2._internal.callbacks import accelerators
 
-    edits.wrap(accelerators, "_share_accelerator_ids", _sharing)
+    edits.wrap_with(accelerators, "_share_accelerator_ids", _sharing)
 
 
 def share_cards_in_v1(edits: Edits) -> None:
     from ray.train._internal.backend_executor import BackendExecutor
 
-    edits.wrap(BackendExecutor, "_share_resource_ids", _sharing)
+    edits.wrap_with(BackendExecutor, "_share_resource_ids", _sharing)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core.edits import Edits
@@ -28,22 +27,16 @@ def reach_workers(edits: Edits) -> None:
     from ray.job_config import JobConfig
     from ray.runtime_env import RuntimeEnv
 
-    def connecting(original: Any) -> Callable[..., Any]:
-        def connect(node: Any, *args: Any, **kwargs: Any) -> Any:
-            # A cluster that this process started has inherited its environment, and needs nothing.
-            if kwargs.get("mode") == worker.SCRIPT_MODE and not node.head:
-                job = kwargs["job_config"] = kwargs.get("job_config") or JobConfig()
-                job.set_runtime_env(_with_layer(job.runtime_env))
-            return original(node, *args, **kwargs)
+    def connecting(original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        # A cluster that this process started has inherited its environment, and needs nothing.
+        if kwargs.get("mode") == worker.SCRIPT_MODE and not node.head:
+            job = kwargs["job_config"] = kwargs.get("job_config") or JobConfig()
+            job.set_runtime_env(_with_layer(job.runtime_env))
+        return original(node, *args, **kwargs)
 
-        return connect
+    def serializing(original: Any, runtime_env: Any) -> Any:
+        replaces_our_hook = "PYTHONPATH" in (runtime_env.get("env_vars") or {})
+        return original(_with_layer(runtime_env) if replaces_our_hook else runtime_env)
 
-    def serializing(original: Any) -> Callable[..., Any]:
-        def serialize(runtime_env: Any) -> Any:
-            replaces_our_hook = "PYTHONPATH" in (runtime_env.get("env_vars") or {})
-            return original(_with_layer(runtime_env) if replaces_our_hook else runtime_env)
-
-        return serialize
-
-    edits.wrap(worker, "connect", connecting)
-    edits.wrap(RuntimeEnv, "serialize", serializing)
+    edits.wrap_with(worker, "connect", connecting)
+    edits.wrap_with(RuntimeEnv, "serialize", serializing)

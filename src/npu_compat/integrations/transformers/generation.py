@@ -15,15 +15,14 @@ def obey_compile_config(edits: Edits) -> None:
     # Compat: transformers < 4.52. Its compile config has a default, so a user's request cannot be told from none.
     if predates("transformers", (4, 52)):
         raise Skip("this transformers is older than 4.52")
-    edits.wrap(GenerationMixin, "_valid_auto_compile_criteria", _on_the_npu_too)
+    edits.wrap_with(GenerationMixin, "_valid_auto_compile_criteria", _on_the_npu_too)
 
 
-def _on_the_npu_too(original: Callable[..., bool]) -> Callable[..., bool]:
-    def can_compile(model: Any, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
-        if generation_config.compile_config is not None and model.device.type == "npu":
-            # `generate` has copied the generation config, but may share the user's compile config.
-            generation_config.compile_config = copy.copy(generation_config.compile_config)
-            generation_config.compile_config._compile_all_devices = True
-        return original(model, model_kwargs, generation_config)
-
-    return can_compile
+def _on_the_npu_too(
+    original: Callable[..., bool], model: Any, model_kwargs: dict[str, Any], generation_config: Any
+) -> bool:
+    if generation_config.compile_config is not None and model.device.type == "npu":
+        # `generate` has copied the generation config, but may share the user's compile config.
+        generation_config.compile_config = copy.copy(generation_config.compile_config)
+        generation_config.compile_config._compile_all_devices = True
+    return original(model, model_kwargs, generation_config)

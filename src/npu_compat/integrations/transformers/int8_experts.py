@@ -14,30 +14,27 @@ from npu_compat.core.library_releases import require
 
 def dequantise_experts(edits: Edits) -> None:
     operation = require("transformers.integrations.compressed_tensors", "DecompressExperts", since=(5, 13))
-    edits.wrap(operation, "convert", _with_int8)
+    edits.wrap_with(operation, "convert", _with_int8)
 
 
-def _with_int8(original: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    def convert(self: object, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        result = original(self, input_dict, *args, **kwargs)
-        if result or any("zero_point" in key for key in input_dict):
-            return result
-        dtype = kwargs["model"].get_parameter(kwargs["full_layer_name"]).dtype
-        for key, weights in input_dict.items():
-            if not key.rstrip("$").endswith(".weight"):
-                continue
-            if (scales := input_dict.get(key.replace(".weight", ".weight_scale"))) is None:
-                result[key] = [weight.to(dtype) for weight in weights]  # These experts were not quantised.
-                continue
-            result[key] = [
-                (each.float() * scale.float()).to(dtype) for each, scale in zip(weights, scales, strict=True)
-            ]
-            routes.fallback(
-                "precision",
-                "int8 experts",
-                f"transformers has no int8 expert layers, so the experts are dequantised to {dtype} and take "
-                f"{dtype.itemsize} times the memory that they do on disk.",
-            )
+def _with_int8(
+    original: Callable[..., dict[str, Any]], self: object, input_dict: dict[str, Any], *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    result = original(self, input_dict, *args, **kwargs)
+    if result or any("zero_point" in key for key in input_dict):
         return result
-
-    return convert
+    dtype = kwargs["model"].get_parameter(kwargs["full_layer_name"]).dtype
+    for key, weights in input_dict.items():
+        if not key.rstrip("$").endswith(".weight"):
+            continue
+        if (scales := input_dict.get(key.replace(".weight", ".weight_scale"))) is None:
+            result[key] = [weight.to(dtype) for weight in weights]  # These experts were not quantised.
+            continue
+        result[key] = [(each.float() * scale.float()).to(dtype) for each, scale in zip(weights, scales, strict=True)]
+        routes.fallback(
+            "precision",
+            "int8 experts",
+            f"transformers has no int8 expert layers, so the experts are dequantised to {dtype} and take "
+            f"{dtype.itemsize} times the memory that they do on disk.",
+        )
+    return result

@@ -1,7 +1,6 @@
 """Patches transformers' Trainer where its Ascend path differs from what a CUDA script expects."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from npu_compat.core import routes
@@ -21,20 +20,17 @@ def announce_one_card(edits: Edits) -> None:
     import torch
     from transformers.trainer import Trainer
 
-    def announcing(original: Any) -> Callable[..., Any]:
-        def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            alone = trainer.args.device.type == "npu" and trainer.args.parallel_mode.value == "not_parallel"
-            if alone and not trainer.is_model_parallel and (count := torch.npu.device_count()) > 1:  # type: ignore[attr-defined]
-                why = (
-                    f"Trainer uses one of the {count} cards. On CUDA it would use all, with a batch {count} times as "
-                    f"large. For that, start the script with `torchrun --nproc-per-node={count}`."
-                )
-                routes.fallback("costly", "Trainer without a launcher", why)
-            return original(trainer, *args, **kwargs)
+    def announcing(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        alone = trainer.args.device.type == "npu" and trainer.args.parallel_mode.value == "not_parallel"
+        if alone and not trainer.is_model_parallel and (count := torch.npu.device_count()) > 1:  # type: ignore[attr-defined]
+            why = (
+                f"Trainer uses one of the {count} cards. On CUDA it would use all, with a batch {count} times as "
+                f"large. For that, start the script with `torchrun --nproc-per-node={count}`."
+            )
+            routes.fallback("costly", "Trainer without a launcher", why)
+        return original(trainer, *args, **kwargs)
 
-        return train
-
-    edits.wrap(Trainer, "train", announcing)
+    edits.wrap_with(Trainer, "train", announcing)
 
 
 def forget_tensorflow(edits: Edits) -> None:

@@ -27,7 +27,7 @@ def allow_constructors(edits: Edits) -> None:
     if not refusing:
         raise Skip("this torch_npu does not refuse nested tensors")
     for name in refusing:
-        edits.wrap(torch.nested, name, _unchecked_if_jagged)
+        edits.wrap_with(torch.nested, name, _unchecked_if_jagged)
 
 
 def _is_refusing(function: Any) -> bool:
@@ -36,12 +36,9 @@ def _is_refusing(function: Any) -> bool:
     return is_theirs or (hasattr(function, "__wrapped__") and _is_refusing(function.__wrapped__))
 
 
-def _unchecked_if_jagged(refusing: Any) -> Callable[..., Tensor]:
-    def construct(*args: Any, **kwargs: Any) -> Tensor:
-        layout = inspect.signature(refusing).bind(*args, **kwargs).arguments.get("layout")
-        return (inspect.unwrap(refusing) if layout == torch.jagged else refusing)(*args, **kwargs)
-
-    return construct
+def _unchecked_if_jagged(refusing: Any, *args: Any, **kwargs: Any) -> Tensor:
+    layout = inspect.signature(refusing).bind(*args, **kwargs).arguments.get("layout")
+    return (inspect.unwrap(refusing) if layout == torch.jagged else refusing)(*args, **kwargs)
 
 
 def _on_engine(original: Callable[..., Tensor]) -> Callable[..., Tensor]:

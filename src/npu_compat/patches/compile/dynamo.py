@@ -32,7 +32,7 @@ def apply(edits: Edits) -> None:
     # Under a torch function mode, as in transformers' masks, dynamo meets our wrappers and what they hide.
     methods = trace_rules.get_tensor_method.__wrapped__
     edits.set(trace_rules, "get_tensor_method", functools.cache(lambda: methods().union(*WRAPPED_METHODS.items())))
-    edits.wrap(trace_rules, "check_file", _skipping_our_wrappers)
+    edits.wrap_with(trace_rules, "check_file", _skipping_our_wrappers)
     # Dynamo's rules name torch's functions and cache the objects, which may be the ones from before our patches.
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
@@ -52,22 +52,18 @@ def apply(edits: Edits) -> None:
     # The fused kernels ask about the chip and give notices. Dynamo calls these once while tracing, with no graph break.
     for function in (torch_npu.npu.is_jit_compile_false, torch.amp.is_autocast_available, routes.fallback):
         edits.set(function, "_dynamo_marked_constant", True)
-    edits.wrap(TensorVariable, "method_attr_is_cuda", _is_cuda)
-    edits.wrap(VariableBuilder, "_wrap", _taking_an_alias_as_text)
-    edits.wrap(PythonModuleVariable, "var_getattr", _module_getattr)
-    edits.wrap(BuiltinVariable, "call_function", _naming_a_device)
-    edits.wrap(ConstantVariable, "const_getattr", _const_getattr)
+    edits.wrap_with(TensorVariable, "method_attr_is_cuda", _is_cuda)
+    edits.wrap_with(VariableBuilder, "_wrap", _taking_an_alias_as_text)
+    edits.wrap_with(PythonModuleVariable, "var_getattr", _module_getattr)
+    edits.wrap_with(BuiltinVariable, "call_function", _naming_a_device)
+    edits.wrap_with(ConstantVariable, "const_getattr", _const_getattr)
 
 
-def _skipping_our_wrappers(original: Callable[..., Any]) -> Callable[..., Any]:
+def _skipping_our_wrappers(original: Callable[..., Any], filename: str | None, is_inlined_call: bool = False) -> Any:
     """Where a function is left to run eagerly, dynamo would compile each wrapper that it calls as a graph."""
-
-    def check_file(filename: str | None, is_inlined_call: bool = False) -> Any:
-        if not is_inlined_call and filename is not None and filename.startswith(_WRAPPERS):
-            return trace_rules.SkipResult(True, "it is a wrapper of npu_compat's")
-        return original(filename, is_inlined_call)
-
-    return check_file
+    if not is_inlined_call and filename is not None and filename.startswith(_WRAPPERS):
+        return trace_rules.SkipResult(True, "it is a wrapper of npu_compat's")
+    return original(filename, is_inlined_call)
 
 
 def _folding(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,51 +76,35 @@ def _folding(function: Callable[..., Any]) -> Callable[..., Any]:
     return handler
 
 
-def _is_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
-    def is_cuda(self: Any, tx: Any) -> Any:
-        if self.device is None:
-            return original(self, tx)
-        return ConstantVariable.create(callers.ask_as(tx.f_globals, "device.type == 'cuda'", device=self.device))
-
-    return is_cuda
+def _is_cuda(original: Callable[..., Any], self: Any, tx: Any) -> Any:
+    if self.device is None:
+        return original(self, tx)
+    return ConstantVariable.create(callers.ask_as(tx.f_globals, "device.type == 'cuda'", device=self.device))
 
 
-def _taking_an_alias_as_text(original: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_an_alias_as_text(original: Callable[..., Any], self: Any, value: Any) -> Any:
     """A program may keep `str(device)` or `device.type` and use it in compiled code. Dynamo needs a plain str."""
-
-    def wrap(self: Any, value: Any) -> Any:
-        if type(value) is not Alias:
-            return original(self, value)
-        self.install_guards(GuardBuilder.ID_MATCH)
-        return ConstantVariable.create(value[:])
-
-    return wrap
+    if type(value) is not Alias:
+        return original(self, value)
+    self.install_guards(GuardBuilder.ID_MATCH)
+    return ConstantVariable.create(value[:])
 
 
-def _module_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
-    def var_getattr(self: Any, tx: Any, name: str) -> Any:
-        if self.value is torch.version and name == "cuda":  # A guard would ask as torch, and get another answer.
-            return ConstantVariable.create(callers.ask_as(tx.f_globals, "version.cuda", version=torch.version))
-        return original(self, tx, name)
-
-    return var_getattr
+def _module_getattr(original: Callable[..., Any], self: Any, tx: Any, name: str) -> Any:
+    if self.value is torch.version and name == "cuda":  # A guard would ask as torch, and get another answer.
+        return ConstantVariable.create(callers.ask_as(tx.f_globals, "version.cuda", version=torch.version))
+    return original(self, tx, name)
 
 
-def _naming_a_device(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if self.fn is str and len(args) == 1 and args[0].is_python_constant():
-            device = args[0].as_python_constant()
-            if isinstance(device, torch.device):
-                return ConstantVariable.create(callers.ask_as(tx.f_globals, "str(device)[:]", device=device))
-        return original(self, tx, args, kwargs)
-
-    return call_function
+def _naming_a_device(original: Callable[..., Any], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if self.fn is str and len(args) == 1 and args[0].is_python_constant():
+        device = args[0].as_python_constant()
+        if isinstance(device, torch.device):
+            return ConstantVariable.create(callers.ask_as(tx.f_globals, "str(device)[:]", device=device))
+    return original(self, tx, args, kwargs)
 
 
-def _const_getattr(original: Callable[..., Any]) -> Callable[..., Any]:
-    def const_getattr(self: Any, tx: Any, name: str) -> Any:
-        if name == "type" and isinstance(self.value, torch.device):
-            return callers.ask_as(tx.f_globals, "device.type[:]", device=self.value)  # A constant must be a plain str.
-        return original(self, tx, name)
-
-    return const_getattr
+def _const_getattr(original: Callable[..., Any], self: Any, tx: Any, name: str) -> Any:
+    if name == "type" and isinstance(self.value, torch.device):
+        return callers.ask_as(tx.f_globals, "device.type[:]", device=self.value)  # A constant must be a plain str.
+    return original(self, tx, name)

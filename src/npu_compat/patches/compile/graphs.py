@@ -14,41 +14,35 @@ from npu_compat.torch_internals import capture
 
 
 def apply(edits: Edits) -> None:
-    edits.wrap(torch_npu.npu.NPUGraph, "capture_begin", _capture_begin)
-    edits.wrap(torch_npu.npu.NPUGraph, "capture_end", _capture_end)
-    edits.wrap(torch_npu.npu.NPUGraph, "replay", _replay)
+    edits.wrap_with(torch_npu.npu.NPUGraph, "capture_begin", _capture_begin)
+    edits.wrap_with(torch_npu.npu.NPUGraph, "capture_end", _capture_end)
+    edits.wrap_with(torch_npu.npu.NPUGraph, "replay", _replay)
     # Compat: torch < 2.12. It has no torch.accelerator.Graph, and 2.5 has no torch.accelerator.
     if hasattr(getattr(torch, "accelerator", None), "Graph"):
-        edits.wrap(vars(torch.accelerator)["Graph"], "replay", _replay)
+        edits.wrap_with(vars(torch.accelerator)["Graph"], "replay", _replay)
     edits.set(torch.compiler, "cudagraph_mark_step_begin", _marking_both(torch.compiler.cudagraph_mark_step_begin))
 
 
-def _capture_begin(original: Callable[..., None]) -> Callable[..., None]:
-    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
-        # With internal formats on, as they are on an A2 up to torch_npu 2.9, op-plugin runs convolutions through
-        # aclop, which cannot be captured.
-        self._had_internal_formats = torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable"
-        _allow_internal_formats(self, False)
-        try:
-            original(self, *args, **kwargs)
-        except BaseException:
-            _allow_internal_formats(self, True)
-            raise
-        self._pinned_constants = []
-        capture.KEPT.append(self._pinned_constants)
-
-    return capture_begin
+def _capture_begin(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    # With internal formats on, as they are on an A2 up to torch_npu 2.9, op-plugin runs convolutions through
+    # aclop, which cannot be captured.
+    self._had_internal_formats = torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable"
+    _allow_internal_formats(self, False)
+    try:
+        original(self, *args, **kwargs)
+    except BaseException:
+        _allow_internal_formats(self, True)
+        raise
+    self._pinned_constants = []
+    capture.KEPT.append(self._pinned_constants)
 
 
-def _capture_end(original: Callable[..., None]) -> Callable[..., None]:
-    def capture_end(self: Any) -> None:
-        try:
-            original(self)
-        finally:
-            capture.KEPT[:] = [kept for kept in capture.KEPT if kept is not vars(self).get("_pinned_constants")]
-            _allow_internal_formats(self, True)
-
-    return capture_end
+def _capture_end(original: Callable[..., None], self: Any) -> None:
+    try:
+        original(self)
+    finally:
+        capture.KEPT[:] = [kept for kept in capture.KEPT if kept is not vars(self).get("_pinned_constants")]
+        _allow_internal_formats(self, True)
 
 
 def _allow_internal_formats(graph: Any, allowed: bool) -> None:
@@ -56,14 +50,11 @@ def _allow_internal_formats(graph: Any, allowed: bool) -> None:
         torch_npu.npu.config.allow_internal_format = allowed
 
 
-def _replay(original: Callable[..., None]) -> Callable[..., None]:
-    def replay(self: Any) -> None:
-        original(self)
-        # A replay writes to tensors without counting a version, so what attention has read from them is stale.
-        if host_copies := sys.modules.get("npu_compat.attention.host_copies"):
-            host_copies.invalidate_all()
-
-    return replay
+def _replay(original: Callable[..., None], self: Any) -> None:
+    original(self)
+    # A replay writes to tensors without counting a version, so what attention has read from them is stale.
+    if host_copies := sys.modules.get("npu_compat.attention.host_copies"):
+        host_copies.invalidate_all()
 
 
 def _marking_both(original: Callable[[], None]) -> Callable[[], None]:

@@ -15,8 +15,8 @@ from typing import Any
 from npu_compat.core import callers
 from npu_compat.core.edits import Edits
 
-# The folders whose functions stand between the user's code and torch.
-_WRAPPERS = callers.our_folders("patches", "fusion", "torch_internals")
+# The folders, and the one file, whose functions stand between the user's code and torch.
+_WRAPPERS = (*callers.our_folders("patches", "fusion", "torch_internals"), Edits.wrap_with.__code__.co_filename)
 # torch_npu gives these warnings in a healthy job, and no change to the job avoids them.
 # Each is the start of the text, with the package that it must be attributed to, if that matters.
 _UNACTIONABLE = {
@@ -40,15 +40,12 @@ def hide_environment_values(edits: Edits) -> None:
 def drop_unactionable_warnings(edits: Edits) -> None:
     import torch
 
-    def warning_first(original: Any) -> Callable[..., Any]:
-        def verify(group: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            # This check, the first step of DDP, prints the warning about internal formats from C++, past the filters.
-            # torch_npu gives that warning once in a process, so it is used up here, where a filter sees it.
-            for parameter in parameters[:1]:
-                torch.empty_like(torch.empty(0, device=parameter.device))
-            return original(group, parameters, *args, **kwargs)
-
-        return verify
+    def warning_first(original: Any, group: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        # This check, the first step of DDP, prints the warning about internal formats from C++, past the filters.
+        # torch_npu gives that warning once in a process, so it is used up here, where a filter sees it.
+        for parameter in parameters[:1]:
+            torch.empty_like(torch.empty(0, device=parameter.device))
+        return original(group, parameters, *args, **kwargs)
 
     def remove_filter(added: Any) -> None:
         with contextlib.suppress(ValueError):  # The program may have reset the filters.
@@ -59,7 +56,7 @@ def drop_unactionable_warnings(edits: Edits) -> None:
         edits.on_undo(functools.partial(remove_filter, warnings.filters[0]))
     # A later simplefilter("always") goes in front of those filters.
     edits.wrap(warnings, "_showwarnmsg", lambda show: lambda shown: None if _is_unactionable(shown) else show(shown))
-    edits.wrap(torch.distributed, "_verify_params_across_processes", warning_first)
+    edits.wrap_with(torch.distributed, "_verify_params_across_processes", warning_first)
 
 
 def _is_unactionable(shown: warnings.WarningMessage) -> bool:
@@ -70,7 +67,7 @@ def name_the_users_line(edits: Edits) -> None:
     import torch_npu
 
     edits.wrap(warnings, "_showwarnmsg", _blaming_the_caller)
-    edits.wrap(torch_npu._C, "_npu_memorySnapshot", _without_our_frames)
+    edits.wrap_with(torch_npu._C, "_npu_memorySnapshot", _without_our_frames)
 
 
 def _blaming_the_caller(show: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -94,14 +91,11 @@ def _blaming_the_caller(show: Callable[[Any], None]) -> Callable[[Any], None]:
     return show_warning
 
 
-def _without_our_frames(original: Callable[..., Any]) -> Callable[..., Any]:
-    def snapshot(*args: Any, **kwargs: Any) -> Any:
-        taken = original(*args, **kwargs)
-        blocks = [block for segment in taken["segments"] for block in segment["blocks"]]
-        events = [event for trace in taken["device_traces"] for event in trace]
-        for entry in (*taken["segments"], *blocks, *events):
-            if "frames" in entry:
-                entry["frames"] = [frame for frame in entry["frames"] if not frame["filename"].startswith(_WRAPPERS)]
-        return taken
-
-    return snapshot
+def _without_our_frames(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    taken = original(*args, **kwargs)
+    blocks = [block for segment in taken["segments"] for block in segment["blocks"]]
+    events = [event for trace in taken["device_traces"] for event in trace]
+    for entry in (*taken["segments"], *blocks, *events):
+        if "frames" in entry:
+            entry["frames"] = [frame for frame in entry["frames"] if not frame["filename"].startswith(_WRAPPERS)]
+    return taken

@@ -120,24 +120,21 @@ def _host_events(trace: Any) -> EventList:
 def apply(edits: Edits) -> None:
     base = torch.profiler.profiler._KinetoProfile
     prepare_on_cpu = base.prepare_trace
-    edits.wrap(base, "__init__", _init)
+    edits.wrap_with(base, "__init__", _init)
     edits.wrap(base, "prepare_trace", _prepare_trace)
     edits.wrap(base, "start_trace", lambda original: _start_trace(original, prepare_on_cpu))
     for name in vars(_Recording):
         if not name.startswith("_") and name != "start":
-            edits.wrap(base, name, _served_by_the_recording)
+            edits.wrap_with(base, name, _served_by_the_recording)
     for name in ("__enter__", "__exit__"):  # emit_nvtx labels operators for Nsight, which needs a GPU.
         edits.wrap(torch.autograd.profiler.emit_nvtx, name, lambda original: lambda self, *exception: None)
 
 
-def _init(original: Callable[..., None]) -> Callable[..., None]:
-    def init(self: Any, *, activities: Any = None, **options: Any) -> None:
-        activities = None if activities is None else list(activities)
-        self._wants_card = not activities or ProfilerActivity.CUDA in activities
-        self._recording = None
-        original(self, activities=[ProfilerActivity.CPU] if self._wants_card else activities, **options)
-
-    return init
+def _init(original: Callable[..., None], self: Any, *, activities: Any = None, **options: Any) -> None:
+    activities = None if activities is None else list(activities)
+    self._wants_card = not activities or ProfilerActivity.CUDA in activities
+    self._recording = None
+    original(self, activities=[ProfilerActivity.CPU] if self._wants_card else activities, **options)
 
 
 def _prepare_trace(original: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -158,11 +155,8 @@ def _start_trace(original: Callable[[Any], None], prepare_on_cpu: Callable[[Any]
     return start_trace
 
 
-def _served_by_the_recording(original: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        recording = getattr(self, "_recording", None)
-        if recording is None:
-            return original(self, *args, **kwargs)
-        return getattr(recording, original.__name__)(*args, **kwargs)
-
-    return method
+def _served_by_the_recording(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    recording = getattr(self, "_recording", None)
+    if recording is None:
+        return original(self, *args, **kwargs)
+    return getattr(recording, original.__name__)(*args, **kwargs)

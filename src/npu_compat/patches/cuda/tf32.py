@@ -39,19 +39,16 @@ def apply(edits: Edits) -> None:
         for kind in _DEFAULTS:
             pass_on(kind, _allows_tf32(kind))
 
-    def following(original: Callable[..., Any]) -> Callable[..., Any]:
-        def set_switch(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            follow()
-            return result
-
-        return set_switch
+    def following(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        follow()
+        return result
 
     setters = ["_set_cudnn_allow_tf32", "_set_cublas_allow_tf32", "_set_float32_matmul_precision"]
     for name in [*setters, "_set_fp32_precision_setter"] if _HAS_FP32_PRECISION else setters:
-        edits.wrap(_C, name, following)
+        edits.wrap_with(_C, name, following)
     # `cudnn.allow_tf32` is such a property, and holds the setter that it was made with.
-    edits.wrap(torch.backends.ContextProp, "__set__", following)
+    edits.wrap_with(torch.backends.ContextProp, "__set__", following)
     for kind, allowed in _DEFAULTS.items():
         edits.on_undo(functools.partial(pass_on, kind, allowed))
     follow()

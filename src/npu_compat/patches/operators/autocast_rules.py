@@ -50,7 +50,7 @@ def apply(edits: Edits) -> None:
     edits.defer(functools.partial(_add_rules, edits))
     if hasattr(torch.library, "register_autocast"):  # Compat: torch < 2.7. It lacks this function.
         for owner in (torch.library, torch.library.CustomOpDef):
-            edits.wrap(owner, "register_autocast", functools.partial(_for_the_npu_too, edits))
+            edits.wrap_with(owner, "register_autocast", functools.partial(_for_the_npu_too, edits))
 
 
 def _add_rules(edits: Edits) -> None:
@@ -59,18 +59,16 @@ def _add_rules(edits: Edits) -> None:
         registry.add_kernel(edits, operator, registry.AUTOCAST, functools.partial(_autocast, operator, policy_of(name)))
 
 
-def _for_the_npu_too(edits: Edits, original: Callable[..., Any]) -> Callable[..., Any]:
+def _for_the_npu_too(
+    edits: Edits, original: Callable[..., Any], op: Any, device_type: str, cast_inputs: torch.dtype, **kwargs: Any
+) -> Any:
     """A custom operator's autocast rule for "cuda" also holds on the NPU."""
-
-    def register_autocast(op: Any, device_type: str, cast_inputs: torch.dtype, **kwargs: Any) -> Any:
-        result = original(op, device_type, cast_inputs, **kwargs)
-        operator = lookup_op(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
-        if device_type == "cuda" and not registry.has_kernel(operator, registry.AUTOCAST):
-            kernel = functools.partial(_autocast, operator, lambda dtypes: cast_inputs)
-            registry.add_kernel(edits, operator, registry.AUTOCAST, kernel)
-        return result
-
-    return register_autocast
+    result = original(op, device_type, cast_inputs, **kwargs)
+    operator = lookup_op(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
+    if device_type == "cuda" and not registry.has_kernel(operator, registry.AUTOCAST):
+        kernel = functools.partial(_autocast, operator, lambda dtypes: cast_inputs)
+        registry.add_kernel(edits, operator, registry.AUTOCAST, kernel)
+    return result
 
 
 def _is_eligible(value: Any) -> bool:

@@ -20,18 +20,15 @@ _KEYWORD = "gradient_checkpointing_func"
 
 
 def install(edits: Edits, model_class: type) -> None:
-    edits.wrap(model_class, "_set_gradient_checkpointing", _wrapping_the_function)
+    edits.wrap_with(model_class, "_set_gradient_checkpointing", _wrapping_the_function)
 
 
-def _wrapping_the_function(original: Callable[..., None]) -> Callable[..., None]:
-    def set_checkpointing(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = kwargs.get(_KEYWORD)
-        if isinstance(given, functools.partial) and model_call.is_recorded(self):
-            # The wrapper is a partial too, since trainers look for use_reentrant in its keywords.
-            kwargs[_KEYWORD] = functools.partial(_around_masks, given.func, *given.args, **given.keywords)
-        original(self, *args, **kwargs)
-
-    return set_checkpointing
+def _wrapping_the_function(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    given = kwargs.get(_KEYWORD)
+    if isinstance(given, functools.partial) and model_call.is_recorded(self):
+        # The wrapper is a partial too, since trainers look for use_reentrant in its keywords.
+        kwargs[_KEYWORD] = functools.partial(_around_masks, given.func, *given.args, **given.keywords)
+    original(self, *args, **kwargs)
 
 
 def _around_masks(checkpoint: Callable[..., Any], layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
