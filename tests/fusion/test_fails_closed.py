@@ -16,9 +16,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fusion_support import WIDTH, GatedMLP, RMSNorm, card_calls, entry, fused_calls, own_copy, same_as_on_cpu
+from npu_compat.attention import fused_attention
 from npu_compat.core import routes
 from npu_compat.core.edits import Edits
 from npu_compat.fusion import classes, questions
+from npu_compat.kernels import activation, rotary
 from support import close
 
 pytestmark = pytest.mark.filterwarnings("error:.*switched off")
@@ -289,7 +291,9 @@ def gradients_of(norm, x, writes, checkpointed=False):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize(
-    "steps", [["input result"] * 3, ["", "", "input", "input result"], ["result", "", "result"], ["data"] * 3], ids=str
+    "steps",
+    [["input result"] * 2, ["", "", "input result", "input"], ["result", "", "result"], ["", "", "data"]],
+    ids=str,
 )
 def test_a_16_bit_norms_input_may_be_overwritten_before_backward(steps, checkpointed):
     torch.manual_seed(0)
@@ -303,19 +307,26 @@ def test_a_16_bit_norms_input_may_be_overwritten_before_backward(steps, checkpoi
     assert entry(type(ours))["fused"]
 
 
-def test_a_norm_that_cannot_recover_its_input_says_so():
-    norm, x = fresh_norm().bfloat16().cuda(), torch.randn(4, WIDTH).bfloat16()
-    gradients_of(norm, x, "")
-    with pytest.raises(RuntimeError, match="changed in place before the backward pass"):
-        gradients_of(norm, x, "input result")
-    gradients_of(norm, x, "input result")
+def test_a_norms_weight_may_be_overwritten_if_its_formula_saves_a_copy():
+    class WideWeightRMSNorm(nn.Module):
+        def forward(self, x):
+            wide = x.float()
+            return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight.float()).type_as(x)
 
+    def gradient(device):
+        torch.manual_seed(0)
+        norm = WideWeightRMSNorm()
+        norm.weight = nn.Parameter(torch.randn(WIDTH).bfloat16().to(device))
+        for step in range(3):
+            x = torch.randn(4, WIDTH).bfloat16().to(device).requires_grad_()
+            result = norm(x)
+            if step == 2:
+                norm.weight.data.zero_()
+            result.float().sin().sum().backward()
+        return x.grad
 
-def test_a_checkpointed_norm_has_nothing_to_recover():
-    norm, x = fresh_norm().bfloat16().cuda(), torch.randn(4, WIDTH).bfloat16()
-    gradients_of(norm, x, "")
-    actual = gradients_of(norm, x, "input result", checkpointed=True)[0]
-    close(actual, gradients_of(norm.cpu(), x, "input result")[0], 0.1)
+    close(gradient("cuda"), gradient("cpu"), 0.05)
+    assert entry(WideWeightRMSNorm)["fused"]
 
 
 def test_trust_in_one_model_is_not_lent_to_the_next():
@@ -346,12 +357,19 @@ def test_swiglu_gets_a_contiguous_gradient_since_the_card_refuses_another():
         torch.ops.npu.npu_swiglu_backward(torch.ones(8, 96).cuda()[:, :32], torch.ones(8, 64).cuda(), -1)
 
 
-def test_a_weights_gradient_hook_outlasts_checkpointing():
-    weight, calls = nn.Parameter(torch.rand(WIDTH, device="cuda")), []
-    weight.register_hook(calls.append)
+USERS_OF_A_LEAF = {
+    "norm": lambda x, leaf: torch.rms_norm(x, (WIDTH,), leaf, 1e-3),
+    "rotary": lambda x, leaf: rotary.fused_rotary(x, leaf, leaf, interleaved=False, dtype=x.dtype),
+    "gate": lambda x, leaf: activation.gated(leaf),
+    "sinks": lambda x, leaf: fused_attention(*[x.half().expand(1, WIDTH, -1, -1)] * 3, sinks=leaf),
+}
+
+
+@pytest.mark.parametrize("user", USERS_OF_A_LEAF)
+def test_a_leafs_gradient_hook_outlasts_checkpointing(user):
+    leaf, calls = nn.Parameter(torch.rand(WIDTH, device="cuda")), []
+    leaf.register_hook(calls.append)
     for _ in range(2):
         x = torch.randn(2, WIDTH, device="cuda", requires_grad=True)
-        torch.utils.checkpoint.checkpoint(
-            torch.rms_norm, x, (WIDTH,), weight, 1e-3, use_reentrant=False
-        ).sum().backward()
+        checkpoint(USERS_OF_A_LEAF[user], x, leaf, use_reentrant=False).sum().backward()
     assert len(calls) == 2

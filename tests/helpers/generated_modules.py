@@ -196,6 +196,7 @@ BLOCKS = [
     ["x = x * 1", "x += self.mlp(apply_rope(self.norm(x), cos, sin, self))"],
     ["x = x * 1", "h = self.norm(x)", "h += 1", "x.mul_(0.5)", "x = x + self.mlp(apply_rope(h, cos, sin, self))"],
     ["x = x * 1", "h = self.mlp(self.norm(x))", "if self.flag: x += h", "x = apply_rope(x + h, cos, sin, self)"],
+    ["x = x * 1", "h = self.mlp(self.norm(x))", "if self.flag: x.data.neg_()", "x = apply_rope(x + h, cos, sin, self)"],
     ["x = x + apply_rope(x, cos, sin, self)", "x = x + self.mlp(self.norm(x))"],
 ]
 # What a program does between two calls.
@@ -212,6 +213,7 @@ CHANGES = [
     "model.norm.weight = nn.Parameter(model.norm.weight.detach() + 1)",
     "model.norm.weight.requires_grad_(False)",
     "model.norm.weight.register_hook(note) if model.norm.weight.requires_grad else None",
+    "[each.register_hook(lambda g: note(g.shape)) for each in model.parameters() if each.requires_grad]",
     "model.mlp.act = nn.GELU()",
     "del model.mlp.act; model.mlp.act = torch.tanh",
     "model.mlp.act = nn.SiLU(); model.mlp.act.forward = torch.sin",

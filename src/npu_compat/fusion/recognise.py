@@ -19,7 +19,6 @@ from npu_compat.fusion.kinds import NORM
 from npu_compat.fusion.stubs import Parameters
 from npu_compat.fusion.tracer import Tracer
 from npu_compat.kernels import checked
-from npu_compat.kernels.saved_inputs import WriteHistory
 from npu_compat.torch_internals import trial
 
 # An odd call, such as an empty batch, says nothing of the others. After this many, the fault is not in the shapes.
@@ -129,12 +128,25 @@ def _fuse(graph: Graph, needs_gradients: bool) -> bool:
             operands += tables[key]
         else:
             operands += sources
+        options = dict(match.options)
+        if match.kind == NORM and needs_gradients:
+            options["formula_saves"] = _which_are_saved(graph, root, match.operands)
         shortcut = None if needs_gradients else inference.shortcut_for(match, operands)
         root.op, root.function, root.args = "fused", shortcut or match.kernel, tuple(operands)
-        root.kwargs = {} if shortcut else dict(match.options)
-        if match.kind == NORM and needs_gradients:
-            root.kwargs["writes"] = WriteHistory()
+        root.kwargs = {} if shortcut else options
     return bool(matches)
+
+
+def _which_are_saved(graph: Graph, root: Node, operands: tuple[Node, ...]) -> tuple[bool, ...]:
+    """Whether the formula saves each operand itself for backward, and not a copy of it in another dtype."""
+    factors = set()
+    for step in graph.needed([root], given=operands):
+        if step.op in ("mul", "div") and len(step.operands) == 2:
+            # A factor is saved for the gradient of the other, which has one if it was computed from x.
+            for factor, other in (step.operands, step.operands[::-1]):
+                if any(operands[0] in each.operands for each in graph.needed([other])):
+                    factors.add(factor)
+    return tuple(operand in factors for operand in operands)
 
 
 def _keep_reshapes_true(graph: Graph, root: Node, match: formulas.Match) -> None:

@@ -47,7 +47,6 @@ def _original(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
 def _fusion(dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Fusion:
     from npu_compat.kernels.checked import Fusion
     from npu_compat.kernels.norm import normalize
-    from npu_compat.kernels.saved_inputs import WriteHistory
 
     # Releases of torch differ in the result's dtype and in the default epsilon, so one small call asks for both.
     with modes.unobserved():
@@ -55,9 +54,9 @@ def _fusion(dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Fusion:
         answer = _original(torch.full((1,), 0.01, dtype=dtype, device="cpu"), weight, None)
         default_eps = torch.finfo(torch.float32 if float(answer) > 0.9 else dtype).eps
 
-    writes = WriteHistory()
+    saves = (dtype is torch.float32, True)  # torch's formula computes on a float32 copy of a 16-bit x.
 
     def fused(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor | None:
-        return normalize(x, weight, eps=default_eps if eps is None else eps, dtype=answer.dtype, writes=writes)
+        return normalize(x, weight, eps=default_eps if eps is None else eps, dtype=answer.dtype, formula_saves=saves)
 
     return Fusion("torch.nn.functional.rms_norm", "norm", fused, _original)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from npu_compat.kernels import announce_unfused, is_fusable
 from npu_compat.kernels.gradients import differentiable_gradients, needs_own_backward
 from npu_compat.kernels.precision import cast, upcast
+from npu_compat.torch_internals import backward
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -51,7 +52,7 @@ def activate(gate: Tensor, up: Tensor | None = None, *, activation: Activation) 
         return None
     if not both.is_contiguous():
         both = both.contiguous()
-    return _Gated.apply(both, activation) if needs_own_backward(both) else _launch(both, activation)[0]
+    return backward.apply(_Gated, both, activation) if needs_own_backward(both) else _launch(both, activation)[0]
 
 
 def _launch(both: Tensor, activation: Activation) -> tuple[Tensor, ...]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from npu_compat.ascend import chips
 from npu_compat.kernels import experts, is_fusable
 from npu_compat.kernels.gradients import needs_own_backward
+from npu_compat.torch_internals import backward
 
 # From op-plugin's manual for npu_moe_token_permute.
 _MAX_TOP_K, _INDEX_LIMIT = 512, 2**24 - 1
@@ -80,7 +81,7 @@ class Routing:
         if self._is_unused is not None:
             rows = rows.masked_fill(self._is_unused, 0)
         if needs_own_backward(rows, probs):
-            return _Combine.apply(rows, self._order, probs)
+            return backward.apply(_Combine, rows, self._order, probs)
         if torch.is_grad_enabled() and probs.dtype != rows.dtype and not _has_mixed_gradient():  # It is being compiled.
             return (_copies(rows, self._order.view(probs.shape)) * probs[..., None]).sum(1).to(rows.dtype)
         return torch.ops.npu.npu_moe_token_unpermute(rows, self._order, probs)

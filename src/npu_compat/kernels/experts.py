@@ -161,7 +161,7 @@ def needs_stacking(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
 
 def _call(function: Any, *args: Any) -> Tensor:
     """Saves the host the cost of `apply` where no graph is recorded."""
-    return function.apply(*args) if torch.is_grad_enabled() else function.compute(*args)
+    return backward.apply(function, *args) if torch.is_grad_enabled() else function.compute(*args)
 
 
 def _operands(weights: Sequence[Tensor], dtype: torch.dtype, for_gradient: bool) -> Sequence[Tensor]:

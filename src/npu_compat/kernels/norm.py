@@ -9,8 +9,7 @@ from torch import Tensor
 from npu_compat.kernels import announce_unfused, is_fusable
 from npu_compat.kernels.gradients import differentiable_gradients, needs_own_backward
 from npu_compat.kernels.precision import cast, upcast
-from npu_compat.kernels.saved_inputs import WriteHistory, WriteWatch
-from npu_compat.torch_internals import backward, modes
+from npu_compat.torch_internals import backward
 
 RANKS = range(2, 9)  # From op-plugin's manual for npu_rms_norm.
 
@@ -32,42 +31,42 @@ def fused_rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float, dtype
 
 
 def normalize(
-    x: Tensor, weight: Tensor | None = None, *, eps: float, dtype: torch.dtype, writes: WriteHistory | None = None
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float,
+    dtype: torch.dtype,
+    formula_saves: tuple[bool, ...] | None = None,
 ) -> Tensor | None:
     """As `fused_rms_norm`, for a caller that knows the tensors' types, devices, dtypes and widths to fit.
 
-    With `writes`, the caller may change x and the weight in place before the backward pass.
+    `formula_saves` says whether the code that this call replaces saves x and the weight themselves for backward. A
+    program may overwrite one that it does not save, as in ``x += f(norm(x))``, so the operator saves a copy of that.
     """
     if not x.numel():
         return None
     # The operator computes in float32, and rounds once to the dtype of its input.
     rows = x if x.dtype is dtype else cast(x, torch.float32)
-    given_weight = weight
-    if weight is None:
-        weight = rows.new_ones(rows.shape[-1])
-    elif weight.dtype is not rows.dtype:
-        weight = cast(weight, torch.float32)
+    scale = rows.new_ones(rows.shape[-1]) if weight is None else weight
+    if scale.dtype is not rows.dtype:
+        scale = cast(scale, torch.float32)
+    needs_backward = needs_own_backward(rows, scale)
+    if needs_backward and formula_saves is not None:
+        # The formula saves them only for the gradient of x.
+        if rows is x and not (x.requires_grad and formula_saves[0]):
+            rows = x.clone(memory_format=torch.contiguous_format)
+        if scale is weight and not (x.requires_grad and formula_saves[1]):
+            scale = scale.clone()
     has_other_rank = x.dim() not in RANKS
     if has_other_rank:
         rows = rows.reshape(-1, x.shape[-1])
-    if not needs_own_backward(rows, weight):
-        result = torch.ops.npu.npu_rms_norm(rows, weight, eps)[0]
-    elif writes is None or (x.dtype is torch.float32 and x.requires_grad):  # The plain formula saves such an x too.
-        result = _RmsNorm.apply(_keeping_hooks(rows), _keeping_hooks(weight), eps, None)
+    if needs_backward:
+        result = backward.apply(_RmsNorm, rows, scale, eps)
     else:
-        watch = WriteWatch(writes, writes.owner_of(given_weight), rows, weight)
-        result = _RmsNorm.apply(*map(_keeping_hooks, watch.to_save(rows, weight)), eps, watch)
+        result = torch.ops.npu.npu_rms_norm(rows, scale, eps)[0]
     if has_other_rank:
         result = result.view(x.shape)
     return result if result.dtype is dtype else result.to(dtype)
-
-
-def _keeping_hooks(tensor: Tensor) -> Tensor:
-    # Compat: torch < 2.10. Under checkpointing it drops the hooks of a leaf that an autograd function has saved.
-    if not (tensor.is_leaf and tensor.requires_grad and backward.has_gradient_hooks(tensor)):
-        return tensor
-    with modes.without_dispatch_modes():
-        return tensor.view_as(tensor)
 
 
 def _plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -77,27 +76,15 @@ def _plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, watch: WriteWatch | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         result, reciprocal_rms = torch.ops.npu.npu_rms_norm(x, weight, eps)
-        ctx.eps, ctx.watch = eps, watch
-        ctx.save_for_backward(x, weight, reciprocal_rms, watch and watch.spare(x, result))
+        ctx.eps = eps
+        ctx.save_for_backward(x, weight, reciprocal_rms)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, reciprocal_rms, spare = ctx.saved_tensors
-        if ctx.watch is not None and ctx.watch.finish(x, spare):
-            x = _input_from(spare, weight, reciprocal_rms, ctx.watch)
+        x, weight, reciprocal_rms = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return *differentiable_gradients(functools.partial(_plain, eps=ctx.eps), grad, x, weight), None, None
-        return *torch.ops.npu.npu_rms_norm_backward(grad, x, weight, reciprocal_rms), None, None
-
-
-def _input_from(result: Tensor, weight: Tensor, reciprocal_rms: Tensor, watch: WriteWatch) -> Tensor:
-    """Inverts the norm, for the one step in which a program first overwrites an input that it used to leave alone."""
-    if torch.is_grad_enabled() or not watch.has_spare() or not weight.all():
-        raise RuntimeError(
-            "npu_compat: the input of a fused RMS norm was changed in place before the backward pass, although earlier "
-            "steps left it alone, and it cannot be recovered from the result. Set NPU_COMPAT_DISABLE=fused-norm."
-        )
-    return (result.float() / weight / reciprocal_rms.reshape(*result.shape[:-1], 1)).to(result.dtype)
+            return *differentiable_gradients(functools.partial(_plain, eps=ctx.eps), grad, x, weight), None
+        return *torch.ops.npu.npu_rms_norm_backward(grad, x, weight, reciprocal_rms), None

@@ -14,6 +14,7 @@ from npu_compat.ascend import chips
 from npu_compat.kernels import announce_unfused, is_fusable
 from npu_compat.kernels.gradients import needs_own_backward
 from npu_compat.kernels.precision import cast, upcast
+from npu_compat.torch_internals import backward
 
 # From op-plugin's manual for npu_rotary_mul.
 _MAX_WIDTH, _MAX_BATCH_OR_HEADS, _MAX_BATCH_HEADS_FOR_TABLE_GRADIENTS = 894, 999, 1024
@@ -198,7 +199,7 @@ def _launch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch
         x, cos, sin = cast(x, dtype), cast(cos, dtype), cast(sin, dtype)
     mode = ("interleave",) if interleaved else ()  # Older releases have no such argument.
     if needs_own_backward(x, cos, sin):
-        return _Rotary.apply(x, cos, sin, mode)
+        return backward.apply(_Rotary, x, cos, sin, mode)
     return torch.ops.npu.npu_rotary_mul(x, cos, sin, *mode)
 
 

@@ -17,6 +17,7 @@ from npu_compat.kernels.precision import cast, upcast
 from npu_compat.kernels.recurrent import checks, constants
 from npu_compat.kernels.recurrent.chunks import is_traced, state_dtype
 from npu_compat.kernels.recurrent.packing import Spread
+from npu_compat.torch_internals import backward
 
 Activation = Callable[[Tensor], Tensor] | None
 
@@ -115,7 +116,7 @@ def _sum_of_shifts(x: Tensor, weight: Tensor, bias: Tensor | None, samples: Tens
         if distance < x.shape[1]:
             is_same = None if samples is None else (samples[:, distance:] == samples[:, :-distance])[..., None]
             taps.append(_Tap(place, distance, is_same))
-    return (_forward if is_traced() else _SumOfShifts.apply)(x, weight, bias, taps)
+    return _forward(x, weight, bias, taps) if is_traced() else backward.apply(_SumOfShifts, x, weight, bias, taps)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, taps: list[_Tap]) -> Tensor:

@@ -22,13 +22,14 @@ from torch import Tensor
 from npu_compat.kernels.precision import without_autocast
 from npu_compat.kernels.recurrent import constants
 from npu_compat.kernels.recurrent.chunks import Chunks, is_traced
+from npu_compat.torch_internals import backward
 
 
 def scan(chunks: Chunks, scale: float, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
     """The output and the final states. `tensors` are those of `_forward`."""
     if is_traced():
         return _forward(chunks, scale, *tensors)[:2]  # type: ignore[arg-type]
-    return _Scan.apply(chunks, scale, *tensors)
+    return backward.apply(_Scan, chunks, scale, *tensors)
 
 
 def _forward(
