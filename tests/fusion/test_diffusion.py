@@ -97,6 +97,29 @@ def test_wans_trace_serves_every_grid_and_widens_nothing():
     assert calls["npu_rotary_mul"] == BATCH and not any(name.startswith("mul") for name in calls)
 
 
+def test_the_blocks_of_one_pass_share_their_tables_until_the_matrices_change():
+    class Blocks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = module_of(flux_rope)
+
+        def forward(self, x, matrices, write=lambda matrices: None):
+            x = self.block(self.block(x, matrices), matrices)
+            write(matrices)
+            return self.block(x, matrices)
+
+    model, x, matrices = Blocks(), torch.randn(1, LENGTH, HEADS, WIDTH), torch.randn(1, LENGTH, 1, WIDTH // 2, 2, 2)
+    there = x.cuda(), matrices.cuda()
+    model(*there)
+    with card_calls() as calls:
+        model(*there)
+    assert (calls["npu_rotary_mul"], calls["stack"]) == (3, 1)
+    for write in (torch.Tensor.neg_, lambda matrices: matrices.data.mul_(0.5)):
+        close(model(*there, write), model(x, matrices, write), 1e-4)
+        write(there[1]), write(matrices)
+        close(model(*there), model(x, matrices), 1e-4)
+
+
 def test_only_the_float64_that_remains_is_in_the_run_report():
     x, turns = torch.randn(1, 512, 4, WIDTH, device="cuda"), turns_of(1, 512, dtype=torch.float64).cuda()
     module_of(heads_first_rope)(x, turns)

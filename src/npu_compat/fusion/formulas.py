@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_compat.attention import host_copies
 from npu_compat.fusion.graph import Graph, Node
 from npu_compat.fusion.kinds import ENABLED, GATED_MLP, NORM, ROTARY
 from npu_compat.kernels import DTYPES, activation, norm, rotary
+from npu_compat.torch_internals import modes
 
 _WIDE_DTYPES = (torch.float32, torch.float64)
 _TABLE_DTYPES = (*DTYPES, torch.float64)
@@ -315,10 +317,15 @@ def _match_matrices(root: Node) -> Match | None:
             has_shapes = len(matrices.shape) > 2 and matrices.shape[-2:] == (2, 2) and pairs.shape[-2:] == (1, 2)
             if has_shapes and len(pairs.shape) > 2 and {matrices.dtype, pairs.dtype} <= set(_TABLE_DTYPES):
                 options = {"dtype": _kernel_dtype(root)}
-                return Match(
-                    ROTARY, rotary.multiply_pairs, (pairs,), options, (), (matrices,), rotary.tables_from_matrices
-                )
+                return Match(ROTARY, rotary.multiply_pairs, (pairs,), options, (), (matrices,), _shared_tables)
     return None
+
+
+def _shared_tables(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Every block is handed the same matrices, so one forward pass makes their tables once."""
+    if matrices.requires_grad or matrices.is_neg() or not modes.can_read_values(matrices):
+        return rotary.tables_from_matrices(matrices)
+    return host_copies.once(matrices, rotary.tables_from_matrices)
 
 
 def activation_of(value: Any) -> tuple[activation.Activation, Node] | None:
