@@ -245,6 +245,14 @@ HIGH_RANKS = {
     "tile": lambda x: torch.tile(x, dims=[1] * 7),
     "broadcast_to": lambda x: x.broadcast_to((2,) * 7),
     "as_strided": lambda x: x.as_strided((2,) * 7, (1,) * 7),
+    "an index of many dimensions": lambda x: x[torch.ones([2] * 5, dtype=torch.long, device=x.device)],
+    "diag_embed": lambda x: x.diag_embed().diag_embed(),
+    "tensordot": lambda x: torch.tensordot(x, x, 1),
+    "inner": lambda x: torch.inner(x, x),
+    "meshgrid": lambda x: torch.meshgrid(*[x[0, 0, 0, 0]] * 7, indexing="ij")[0],
+    "inside cartesian_prod": lambda x: torch.cartesian_prod(*[x[0, 0, 0, 0]] * 9)[:9],
+    "inside einsum": lambda x: torch.einsum("abcde,efghi->ai", x, x),
+    "inside einsum with an ellipsis": lambda x: torch.einsum("...e,efghi->...", x, x),
     "inside kron": lambda x: torch.kron(x, x),
 }
 

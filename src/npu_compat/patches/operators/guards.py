@@ -37,6 +37,15 @@ _MAKE_A_DTYPE = (
     "igamma", "igammac", "frexp.Tensor", "bincount", "bucketize.Tensor", "searchsorted.Tensor",
     *(f"_foreach_{name}.Scalar{form}" for name in ("add", "sub", "mul", "div", "pow") for form in ("", "List")),
 )  # fmt: skip
+# The result of these can have several dimensions more than any argument.
+_RAISE_THE_RANK = ("index.Tensor", "diag_embed", "tensordot", "inner")
+# These can also compute in such a rank themselves, so it is worked out from their arguments.
+_INNER_RANKS: dict[str, Callable[..., int]] = {
+    "einsum": lambda equation, tensors, **_: _einsum_rank(equation, tensors),
+    "cartesian_prod": len,
+    "meshgrid": len,
+    "meshgrid.indexing": lambda tensors, **_: len(tensors),
+}
 # CUDA too has few kernels for float8, so only the casts and these are guarded for it.
 _FLOAT8_OPERATORS = fallbacks.MOVERS | {"zero", "zeros", "ones", "full", "clone"}
 # torch_npu's own autograd kernels for these raise an error for complex tensors.
@@ -52,7 +61,10 @@ _WITHOUT_A_FORMULA = ("matmul_backward", "lstm", "gru")
 def start(edits: Edits) -> None:
     early = set(filter(_is_guarded_from_the_start, _named_in_the_table()))
     _guard(edits, early)
-    _record_results(edits, _MAKE_A_DTYPE)
+    _record_results(edits, (*_MAKE_A_DTYPE, *_RAISE_THE_RANK))
+    for name, rank_of in _INNER_RANKS.items():
+        with _unless_replaced():
+            registry.wrap_kernel(edits, dispatcher.find(name), functools.partial(_expecting_a_rank, rank_of))
     late = _LateGuards(early)
     edits.on_undo(late.edits.undo)
     rare_tensors.listen(edits, late.follow)
@@ -133,6 +145,18 @@ def _recording_the_result(proceed: Callable[..., Any], /, *args: Any, **kwargs: 
     for tensor in result if isinstance(result, tuple | list) else [result]:
         rare_tensors.record(tensor)
     return result
+
+
+def _expecting_a_rank(rank_of: Callable[..., int], proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    rare_tensors.expect_rank(rank_of(*args, **kwargs))
+    return proceed(*args, **kwargs)
+
+
+def _einsum_rank(equation: str, tensors: list[torch.Tensor]) -> int:
+    """torch gives every operand a dimension for each letter, and for each that an ellipsis stands for."""
+    terms = equation.partition("->")[0].split(",")
+    unnamed = (tensor.ndim - sum(map(str.isalpha, term)) for term, tensor in zip(terms, tensors, strict=False))
+    return len(set(filter(str.isalpha, equation))) + max(unnamed, default=0)
 
 
 def _kernels(wanted: Callable[[str], bool], *more: str) -> list[str]:
