@@ -141,7 +141,7 @@ SOURCES = {
         def forward(x):
             pool_cuda.run(x)
             if roi_cuda is not None:
-                roi_cuda.run(x)  # CUDA extension?
+                roi_cuda.run(x)
             return roi_cuda.run(x) if x.is_cuda else x  # CUDA extension
     """,
     "setup.sh": """

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "path", metavar="PATH", type=Path, help="a folder, or the script that you start; nothing is run"
     )
     parser.add_argument("--json", action="store_true", help="print every finding as JSON")
-    parser.epilog = "Exit status: 0 nothing stops a job, 1 something does, 2 PATH or its code could not be read."
+    parser.epilog = "Exit status: 0 no blocker was found, 1 one was, 2 PATH or its code could not be read."
 
 
 def run(options: argparse.Namespace) -> int:
@@ -27,6 +27,7 @@ def run(options: argparse.Namespace) -> int:
         return output.could_not_run(f"cannot scan {options.path}: {getattr(error, 'strerror', None) or error}")
     if options.json:
         lists = {"findings": result.findings, "notes": result.notes, "skipped": result.skipped}
+        lists["unfollowed"] = result.unfollowed
         document = {name: [entry._asdict() for entry in entries] for name, entries in lists.items()}  # type: ignore[attr-defined]
         output.print_json({"files_read": result.files_read, **document}, _JSON_VERSION)
     else:
@@ -66,10 +67,13 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _print(result: ScanReport) -> None:
-    optional = [finding for finding in result.findings if finding.guarded]
+    optional = [finding for finding in result.findings if finding.guarded and not finding.unsure]
+    unsure = [finding for finding in result.findings if finding.unsure] + result.unfollowed
     blockers = [finding for finding in result.findings if not finding.guarded]
     # The blockers come last, so that they are still on the screen after a long list.
     _print_section(output.paint("OPTIONAL: a job can run without these", "green"), optional, _MOST_OPTIONAL_PLACES)
+    title = "UNSURE: these stop a job that reaches them, and the scan cannot tell whether yours does"
+    _print_section(output.paint(title, "yellow"), unsure, _MOST_OPTIONAL_PLACES)
     _print_section(output.paint("BLOCKERS: these stop a job", "red"), blockers, _MOST_BLOCKING_PLACES)
     if result.notes:
         first, more = result.notes[0], f" and {len(result.notes) - 1} more" if result.notes[1:] else ""
@@ -80,14 +84,17 @@ def _print(result: ScanReport) -> None:
         print(f"{output.paint('skipped', 'yellow')}: {output.one_line(file)}: {reason}")
     if result.read_nothing and not blockers:
         return
-    blocking_causes, optional_causes = ({finding.what for finding in each} for each in (blockers, optional))
+    blocking_causes = {finding.what for finding in blockers}
     found = _counted(len(blocking_causes), "blocker")
     if len(blockers) > len(blocking_causes):
         found += f" at {len(blockers)} places"
-    if optional:
-        found += f", {len(optional_causes)} optional"
+    for findings, words in (unsure, "more that may stop your job"), (optional, "optional"):
+        if findings:
+            found += (
+                f", {len({finding.what for finding in findings})} {words if blockers else words.removeprefix('more ')}"
+            )
     if unread := len({file for file, _ in result.skipped}):
         found += f"; {_counted(unread, 'file')} could not be read in full"
-    elif not result.findings:
+    elif not (result.findings or unsure):
         found = "nothing that the layer cannot fix"
     print(f"Read {_counted(result.files_read, 'file')}: {found}.")

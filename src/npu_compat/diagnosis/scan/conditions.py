@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
+from npu_compat.diagnosis.scan.incompatibilities import INCOMPATIBILITIES
 from npu_compat.standins.table import STAND_INS
 
 _CATCH_ALL = frozenset({"Exception", "BaseException"})
@@ -18,10 +20,13 @@ _ASKS_FOR_CUDA = re.compile(
     re.IGNORECASE,
 )
 _ASKS_FOR_TORCH = re.compile(r"\b(dist|distributed|cudnn|nccl)\.is_(nccl_)?available|\bis_torch_available")
-# These tests are no option of a job, so an ordinary job may take either branch.
-_IS_NO_OPTION = re.compile(
-    r"(not )?[\w.]*(rank(\(\))? [=!]= 0|is_main_process(\(\))?|\.training|\.numel\(\) (==|>) 0)|len\(.*\) == 0"
+_ABSENT_PACKAGES = {re.split("[._]", name)[0] for each in INCOMPATIBILITIES for name in each.modules.split()}
+_NAMES_AN_ABSENT_PACKAGE = re.compile(
+    "|".join(_ABSENT_PACKAGES - {"torch", "transformers", "fast", "simple", "auto"})
+    + "|nvml|sage|TYPE_CHECKING|CUDA_HOME",
+    re.IGNORECASE,
 )
+_ONLY_REPORTS = re.compile(r"print|log|traceback|warn|exc|destroy|clean|close|write|format|str$", re.IGNORECASE)
 _NAMES_A_STAND_IN = re.compile(rf"(?<![a-z])({'|'.join(STAND_INS)}|flash$)(?![a-z]|_3|_4|_interface)", re.IGNORECASE)
 
 
@@ -29,7 +34,8 @@ class Guard(NamedTuple):
     """What stands between a job and a piece of code."""
 
     never_runs: bool = False  # A test around it fails here, such as one for a package that is absent.
-    is_conditional: bool = False  # A test around it depends on the job, such as one of an option.
+    tests: tuple[tuple[ast.expr, bool], ...] = ()  # The tests that depend on the job, and how each must come out.
+    is_choice: bool = False  # It is one of several, and no test shows which the job takes.
     is_cuda_branch: bool = False  # A test for CUDA leads here, and the layer makes that test true.
     caught: frozenset[str] = frozenset()  # The exceptions after which the program goes on.
     raises: str = "ImportError"  # The exception that a failed import turns into.
@@ -37,21 +43,24 @@ class Guard(NamedTuple):
     def handles(self, error: str) -> bool:
         return self.never_runs or error in self.caught or bool(self.caught & _CATCH_ALL)
 
-    def checking(self, test: ast.expr, outcome: bool, sees_cuda: bool) -> Guard:
-        """The guard of the branch that runs when `test` comes out as `outcome`."""
-        value = value_of(test, sees_cuda)
-        if value is None:
-            return self if _IS_NO_OPTION.fullmatch(ast.unparse(test)) else self._replace(is_conditional=True)
-        if value != outcome:
+    def checking(self, test: ast.expr, outcome: bool, machine: Machine) -> Guard:
+        """The guard of the branch that runs when `test` comes out as `outcome`. A guess never rules a branch out."""
+        if self.never_runs or machine.outcome_of(test, guesses=False) == (not outcome):
             return self._replace(never_runs=True)
-        return self._replace(is_cuda_branch=self.is_cuda_branch or value_of(test, sees_cuda=False) != outcome)
+        if machine.outcome_of(test) == outcome:
+            needs_cuda = machine._replace(sees_cuda=False).outcome_of(test) != outcome
+            return self._replace(is_cuda_branch=self.is_cuda_branch or needs_cuda)
+        return self.given(test, outcome)
+
+    def given(self, test: ast.expr, outcome: bool) -> Guard:
+        return self._replace(tests=(*self.tests, (test, outcome)))
 
     def handling(self, handlers: list[ast.ExceptHandler]) -> Guard:
         """The guard of a try block with these handlers."""
         caught = self.caught
         for handler in handlers:
             names = _exceptions_in(handler.type) if handler.type else _CATCH_ALL
-            ending = next(filter(None, map(_exception_from, handler.body)), None)
+            ending = exception_from(handler.body)
             if ending is None:
                 caught |= names
             elif Guard(caught=names).handles("ImportError") and not Guard(caught=caught).handles("ImportError"):
@@ -69,8 +78,18 @@ def _exceptions_in(node: ast.expr) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", ast.unparse(node).replace("ModuleNotFoundError", "ImportError")))
 
 
+def exception_from(block: list[ast.stmt]) -> str | None:
+    return next(filter(None, map(_exception_from, block)), None)
+
+
+def only_reports(handler: ast.ExceptHandler) -> bool:
+    """Whether a handler has nothing to do in place of what failed."""
+    calls = (node for node in ast.walk(handler) if isinstance(node, ast.Call))
+    return all(_ONLY_REPORTS.search(ast.unparse(call.func)) for call in calls)
+
+
 def _exception_from(statement: ast.stmt) -> str | None:
-    """The name of the exception with which this statement leaves a handler, if it does."""
+    """The name of the exception with which this statement leaves its block, if it does."""
     if isinstance(statement, ast.Raise):
         if isinstance(statement.exc, ast.Call):
             return ast.unparse(statement.exc.func).replace("ModuleNotFoundError", "ImportError").rpartition(".")[2]
@@ -86,39 +105,45 @@ def fills_a_cache(node: ast.If) -> bool:
     return rest == "None" and name in map(ast.unparse, targets)
 
 
-def value_of(test: ast.expr, sees_cuda: bool) -> bool | None:
-    """How a test comes out under the layer, or None if that depends on the job. An optional package is absent."""
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        value = value_of(test.operand, sees_cuda)
-        return None if value is None else not value
-    if isinstance(test, ast.BoolOp):
-        values = [value_of(part, sees_cuda) for part in test.values]
-        deciding = isinstance(test.op, ast.Or)
-        if deciding in values:
-            return deciding
-        return None if None in values else not deciding
-    if isinstance(test, ast.Compare) and isinstance(test.comparators[0], ast.Constant):
-        if isinstance(test.ops[0], ast.Is | ast.Eq | ast.IsNot | ast.NotEq):
-            return _value_of_comparison(test.left, test.ops[0], test.comparators[0].value, sees_cuda)
-        return sees_cuda if _ASKS_FOR_CUDA.search(ast.unparse(test)) else None
-    if isinstance(test, ast.Constant):
-        return bool(test.value)
-    text = ast.unparse(test)
-    if _ASKS_FOR_CUDA.search(text):
-        return sees_cuda
-    if _ASKS_FOR_TORCH.search(text):
-        return True
-    return bool(_NAMES_A_STAND_IN.search(text)) if _ASKS_FOR_A_PACKAGE.search(text) else None
+class Machine(NamedTuple):
+    """What a module finds when it asks about the machine."""
 
+    sees_cuda: bool
+    absent: Container[str]  # The names that a caught import leaves unset, None or False.
 
-def _value_of_comparison(left: ast.expr, operator: ast.cmpop, constant: object, sees_cuda: bool) -> bool | None:
-    if constant == "cuda":
-        is_equal: bool | None = sees_cuda
-    elif constant == "cpu" and ast.unparse(left).endswith("device.type"):
-        is_equal = False if sees_cuda else None
-    elif constant is None or isinstance(constant, bool):
-        value = value_of(left, sees_cuda)
-        is_equal = None if value is None else value == bool(constant)
-    else:
-        return None
-    return None if is_equal is None else is_equal == isinstance(operator, ast.Is | ast.Eq)
+    def outcome_of(self, test: ast.expr, guesses: bool = True) -> bool | None:
+        """How a test comes out, or None if that depends on the job. The guess is that an unknown package is absent."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            outcome = self.outcome_of(test.operand, guesses)
+            return None if outcome is None else not outcome
+        if isinstance(test, ast.BoolOp):
+            outcomes = [self.outcome_of(part, guesses) for part in test.values]
+            deciding = isinstance(test.op, ast.Or)
+            return deciding if deciding in outcomes else None if None in outcomes else not deciding
+        if isinstance(test, ast.Constant):
+            return bool(test.value)
+        if isinstance(test, ast.Compare) and isinstance(test.comparators[0], ast.Constant):
+            if isinstance(test.ops[0], ast.Is | ast.Eq | ast.IsNot | ast.NotEq):
+                is_equal = self._equals(test.left, test.comparators[0].value, guesses)
+                return None if is_equal is None else is_equal == isinstance(test.ops[0], ast.Is | ast.Eq)
+            return self.sees_cuda if _ASKS_FOR_CUDA.search(ast.unparse(test)) else None
+        text = ast.unparse(test)
+        if text in self.absent:
+            return False
+        if _ASKS_FOR_CUDA.search(text):
+            return self.sees_cuda
+        if _ASKS_FOR_TORCH.search(text):
+            return True
+        if not _ASKS_FOR_A_PACKAGE.search(text):
+            return None
+        if _NAMES_A_STAND_IN.search(text):
+            return True
+        return False if guesses or _NAMES_AN_ABSENT_PACKAGE.search(text) else None
+
+    def _equals(self, left: ast.expr, constant: object, guesses: bool) -> bool | None:
+        if constant == "cuda":
+            return self.sees_cuda
+        if constant == "cpu" and ast.unparse(left).endswith("device.type"):
+            return False if self.sees_cuda else None
+        outcome = self.outcome_of(left, guesses) if constant is None or isinstance(constant, bool) else None
+        return None if outcome is None else outcome == bool(constant)

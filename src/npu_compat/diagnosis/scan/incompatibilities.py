@@ -6,7 +6,6 @@ import re
 from typing import NamedTuple
 
 from npu_compat.diagnosis.scan import stand_ins
-from npu_compat.diagnosis.scan.conditions import Guard
 from npu_compat.standins.table import STAND_INS, StandIn
 
 _MAX_NAME_PARTS = 8  # No module in the table or in a stand-in lies deeper.
@@ -14,6 +13,7 @@ _MAX_NAME_PARTS = 8  # No module in the table or in a stand-in lies deeper.
 _HARMLESS_TO_IMPORT = (
     "torch",
     "torch_npu",
+    "torchvision",
     "transformers",
     "diffusers",
     "torchao",
@@ -37,15 +37,6 @@ class Incompatibility(NamedTuple):
     packages: str = ""  # A pattern for the whole of a distribution's normalised name.
     options: str = ""  # A pattern for the whole of "name=value", as a keyword argument or a command-line option.
     installs: bool = False  # Whether its packages are plain Python, which `npu-compat install` need not leave out.
-
-
-class Hit(NamedTuple):
-    line: int
-    incompatibility: Incompatibility
-    guarded: bool = False
-    is_use: bool = False  # True in code that runs; False in a requirement or in a kernel's source.
-    scope: str = ""  # The function, class or method that holds it.
-    guard: Guard = Guard()
 
 
 CUDA_EXTENSION = Incompatibility(
@@ -74,6 +65,9 @@ _KEEP_TORCH = (
 )
 CUDA_TORCH = Incompatibility("CUDA build of torch", _KEEP_TORCH)
 PINNED_TORCH = Incompatibility("Pinned torch", _KEEP_TORCH)
+UNFOLLOWED = Incompatibility(
+    "Code that is chosen at run time", "The scan could not follow this. Scan the project's folder to read all of it."
+)
 # A supplied package can be imported, so it gives a note and no finding.
 SUPPLIED = Incompatibility(
     "supplied package",
@@ -211,7 +205,7 @@ def names_an_extension(dotted: str, is_module: bool) -> bool:
     if parts[0] in (*_HARMLESS_TO_IMPORT, *STAND_INS, *_SUPPLIED_EXTENSIONS):
         return False
     modules = parts if is_module else parts[:-1]
-    return any(name.lower().endswith(("_cuda", "_cuda_ext")) for name in modules)
+    return bool({"_C", "_ext"} & set(parts[1:])) or any(map(is_extension_name, modules))
 
 
 def cpu_build_of(normalised: str) -> str | None:

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator
 
 from npu_compat.diagnosis.scan import python_source, scripts
-from npu_compat.diagnosis.scan.incompatibilities import Hit
+from npu_compat.diagnosis.scan.facts import Hit
 
 _SHELL_CELL = re.compile(r"%%(bash|sh|script (ba)?sh|writefile .*\.sh)\b")
 _PYTHON_CELL = re.compile(r"%%(time|timeit|capture|prun|python3?|writefile .*\.py)\b")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from npu_compat.core import packages
 _MAX_PACKAGE_DEPTH = 32
 _MARKS_A_PROJECT = (".git", "pyproject.toml", "setup.py")
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
-_TEST_FILE = re.compile(r"(^|/)((unit_|functional_)?tests?/|test_[^/]*$|conftest\.py$)|_test\.py$")
+_TEST_FILE = re.compile(r"(^|/)((unit_|functional_)?tests?/|conftest\.py$)")
+_TEST_NAME = re.compile(r"(^|/)test_[^/]*$|_test\.py$")
+_MAIN_BLOCK = re.compile(rb"^if __name__ ==", re.MULTILINE)
+_EXPORTS = re.compile(rb"^__all__\b[^=\n]*=\s*[\[(]([^\])]*)", re.MULTILINE)
 _SIDE_FOLDER = re.compile(
     r"(^|/)(\.\w+|docs?|dockers?|examples?|demos?|tutorials?|notebooks?|bench(marks?)?|tools|scripts|ci|cicd|"
     r"applications|experimental|third_party|3rdparty)/"
@@ -24,8 +28,10 @@ _COMMAND = re.compile(rb"=\s*['\"]?([\w.]+):(\w+)['\"]")
 _DEEPEST_SETUP = 4
 
 
-def is_test(file: str) -> bool:
-    return bool(_TEST_FILE.search(file))
+def is_test(file: str, scopes: Iterable[str] = ("test",)) -> bool:
+    """A file such as test_net.py that defines no test is a script that evaluates a model."""
+    has_tests = any(scope.rpartition(".")[2].lower().startswith("test") for scope in scopes)
+    return bool(_TEST_FILE.search(file) or (has_tests and _TEST_NAME.search(file)))
 
 
 def is_aside(file: str) -> bool:
@@ -53,6 +59,7 @@ class Project:
         self.root = root
         self._is_file = functools.cache(os.path.isfile)
         self._search_path = functools.cache(self._folders_searched_from)
+        self._holds_a_script = functools.cache(lambda folder: any(_matches_in(folder.glob("*.py"), _MAIN_BLOCK)))
         self._added_folders: dict[Path, None] = {}
 
     @functools.cached_property
@@ -115,9 +122,51 @@ class Project:
         folders = self._search_path(importer.parent)
         if guesses:
             folders = [importer.parent] * is_script + folders + list(self._added_folders)
+            # A script finds the modules beside it by their bare names, and so do they.
+            is_beside = parts[0] not in sys.stdlib_module_names and self._is_file(importer.parent / f"{parts[0]}.py")
+            folders += [importer.parent] * (is_beside and self._holds_a_script(importer.parent))
         candidates = (self._files_under(folder, parts) for folder in folders)
         files, found = next((each for each in candidates if each[0]), ([], 0))
         return files, parts[found:]
+
+    def modules_like(self, template: str, importer: Path) -> dict[str, str]:
+        """The project's modules that fit a dotted name with "*" in it, and what the first "*" stands for in each."""
+        start, _, end = template.partition("*")
+        package, dot, prefix = start.rpartition(".")
+        is_relative = bool(dot) and not package.strip(".")
+        base = start[: len(start) - len(prefix)]
+        files, rest = self.resolve(package, importer) if dot and not is_relative else ([], [])
+        if is_relative:
+            folders = [importer.parents[min(len(base), len(importer.parents)) - 1]]
+        elif files and not rest:
+            folders = [files[-1].parent]
+        else:
+            folders = [home.joinpath(*package.split(".")) for home in self._search_path(importer.parent)]
+        suffix, dot, inner = end.partition(".")
+        fits = re.compile(re.escape(prefix) + r"(\w+)" + re.escape(suffix).replace(r"\*", r"\w*"))
+        names = (each.name.removesuffix(".py") for folder in folders for each in sorted(folder.glob("[!_.]*")))
+        found = {f"{base}{each[0]}{dot}{inner}": each[1] for each in map(fits.fullmatch, names) if each}
+        return {name: part for name, part in found.items() if self.has_module(name, importer)}
+
+    def has_module(self, dotted: str, importer: Path) -> bool:
+        files, rest = self.resolve(dotted, importer)
+        return bool(files) and not rest
+
+    def exported_by(self, file: Path) -> list[str]:
+        return [name.decode() for found in _matches_in([file], _EXPORTS) for name in re.findall(rb"\w+", found[1])]
+
+    def started_by(self, launcher: Path, targets: Iterable[str], entered: Iterable[str] = ()) -> Iterator[Path]:
+        """The files of these scripts and modules. The launcher may be run from its own folder or from one above."""
+        folders = [folder for folder in launcher.parents if folder.is_relative_to(self.root)]
+        folders += [folder / each.lstrip("/") for each in entered for folder in folders]
+        for name in targets:
+            if name.endswith((".py", ".sh")):
+                # The start of a path may be a variable, or a folder of another machine.
+                parts = name.split("/")
+                places = (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)
+                yield from [Path(os.path.abspath(place)) for place in places if os.path.isfile(place)][:1]
+            else:
+                yield from self.resolve(f"{name}.__main__", launcher)[0]
 
     def defines(self, file: Path, name: str) -> bool:
         """Whether a module may define this name in Python. Only a package can also hold a compiled one."""

@@ -1,26 +1,23 @@
-"""Finds incompatibilities in Python source."""
+"""Reads the statements of Python source, and works out the guard of each."""
 
 from __future__ import annotations
 
 import ast
 import re
+import sys
 import warnings
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterator
 
-from npu_compat.diagnosis.scan import incompatibilities, scripts
-from npu_compat.diagnosis.scan.conditions import Guard, fills_a_cache
-from npu_compat.diagnosis.scan.incompatibilities import Hit, Incompatibility
-from npu_compat.diagnosis.scan.project import Project
-from npu_compat.diagnosis.scan.reach import ModuleFacts
+from npu_compat.diagnosis.scan import incompatibilities, options
+from npu_compat.diagnosis.scan.conditions import Guard, exception_from, fills_a_cache, only_reports
+from npu_compat.diagnosis.scan.expressions import REGISTERS, ExpressionReader
+from npu_compat.diagnosis.scan.facts import Hit
+from npu_compat.standins.table import STAND_INS
 
-_COMPILERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_inline")
-_CUDA_SOURCES = re.compile(r"\.cu['\"]|cuda_sources=(?!None|\[\])|with_cuda=True|extra_cuda_cflags=")
-_CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cublas|cudnn|nccl|nvidia-ml|nvrtc)\.so")
+# These describe an operator to torch, and run only if the operator does.
+_DESCRIBES_AN_OPERATOR = re.compile(r"register_(fake|autograd|kernel|vmap|sharding|flop)")
 _IS_MAIN = re.compile(r"(==|in) \W*__main__|__main__' ==")
-_SHELL_CALLS = ("os.system", "os.popen", "subprocess.")
-# These packages import well, so a handler for ImportError does not catch their failure.
-_RAISED = {"pynvml": "NVMLError", "torch": "RuntimeError"}
+_ALWAYS_THERE = {"torch", *sys.stdlib_module_names, *STAND_INS}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
@@ -30,43 +27,43 @@ def parse(source: str) -> ast.Module:
         return ast.parse(source)
 
 
-def _root_of(node: ast.AST) -> ast.AST:
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return node
+def _flags_of(node: ast.Try) -> Iterator[str]:
+    """The variables that tell whether a try block succeeded, such as HAS_CUPY."""
+    for block, marks in (node.body + node.orelse, (True,)), *((each.body, (False, None)) for each in node.handlers):
+        for each in block:
+            if isinstance(each, ast.Assign) and any(getattr(each.value, "value", 0) is mark for mark in marks):
+                yield from (target.id for target in each.targets if isinstance(target, ast.Name))
 
 
-def _is_switched_off(keyword: ast.keyword) -> bool:
-    return keyword.arg == "enabled" and isinstance(keyword.value, ast.Constant) and not keyword.value.value
-
-
-class Reader:
+class Reader(ExpressionReader):
     """Reads one module, or the cells of one notebook, which share their imports."""
-
-    def __init__(self, project: Project, file: Path) -> None:
-        self._project, self._file = project, file
-        self._sees_cuda = project.sees_cuda(file)
-        self._imported: dict[str, str] = {}
-        self._unbound: dict[str, Incompatibility] = {}  # The names whose import fails without stopping the job.
-        self._hits: list[Hit] = []
-        self._scope = ""
-        self._is_in_function = False
-        self._tree = ast.Module([], [])
-        self.facts = ModuleFacts()
 
     def read(self, tree: ast.Module) -> list[Hit]:
         self._hits, self._tree = [], tree
         self._block(tree.body, Guard())
         return self._hits
 
-    def _add(
-        self, node: ast.stmt | ast.expr | ast.keyword, found: Incompatibility | None, guard: Guard, is_use: bool = True
-    ) -> None:
-        if found:
-            scope = self._scope if self._is_in_function else ""  # The body of a class runs at import.
-            self._hits.append(Hit(node.lineno, found, guard.handles(guard.raises), is_use, scope, guard))
+    def _bind(self, name: str) -> None:
+        """The name gets a value, which is a fallback if its import failed."""
+        self.facts.absent.pop(name, None)
+        self._tried.pop(name, None)
 
-    def _block(self, statements: Iterable[ast.stmt], guard: Guard) -> None:
+    def _demands(self, test: ast.expr, outcome: bool, guard: Guard) -> None:
+        """Notes a test that ends the job when it comes out as `outcome`, such as `assert HAS_CUPY`."""
+        if isinstance(test, ast.UnaryOp):
+            self._demands(test.operand, not outcome, guard)
+        elif isinstance(test, ast.BoolOp):
+            needs_all = isinstance(test.op, ast.And) == outcome
+            for part in test.values:
+                others = [each for each in test.values if each is not part and needs_all]
+                inner = guard.checking(ast.BoolOp(test.op, others), outcome, self._machine) if others else guard
+                self._demands(part, outcome, inner)
+        elif isinstance(test, ast.Compare) and getattr(test.comparators[0], "value", True) in (None, False):
+            self._demands(test.left, outcome != isinstance(test.ops[0], ast.Is | ast.Eq), guard)
+        elif isinstance(test, ast.Name | ast.Attribute) and not outcome and not guard.never_runs:
+            self._needs(test, guard)
+
+    def _block(self, statements: list[ast.stmt], guard: Guard) -> None:
         for statement in statements:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._import(statement, guard)
@@ -74,10 +71,14 @@ class Reader:
                 self._definition(statement, guard)
             elif isinstance(statement, ast.If) and not self._scope and _IS_MAIN.search(ast.unparse(statement.test)):
                 self._main_block(statement, guard)
+            elif isinstance(statement, ast.Try):
+                self._try(statement, guard, is_last=statement is statements[-1])
+            elif isinstance(statement, ast.Assign) and not (self._scope or self.facts.is_script):
+                self._global(statement, guard)
             else:
                 self._statement(statement, guard)
             if isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return | ast.Continue):
-                rest = guard.checking(statement.test, False, self._sees_cuda)
+                rest = guard.checking(statement.test, False, self._machine)
                 # A loop that skips some of its items still runs its body for the others.
                 if rest.never_runs or isinstance(statement.body[-1], ast.Return):
                     guard = rest
@@ -93,16 +94,20 @@ class Reader:
 
     def _definition(self, node: _Definition, guard: Guard) -> None:
         outer = self._scope, self._is_in_function
-        self._unbound.pop(node.name, None)
-        self._expressions(list(node.decorator_list), guard)
+        if not exception_from(node.body):  # A stub that only raises is no fallback.
+            self._bind(node.name)
+        decorators = [each for each in node.decorator_list if not _DESCRIBES_AN_OPERATOR.search(ast.unparse(each))]
+        self._expressions(list(decorators), guard)
         if not self._is_in_function and "." not in self._scope:
             self._scope = f"{self._scope}.{node.name}".lstrip(".")
             self.facts.scopes.add(self._scope)
-            if any("regist" in ast.unparse(decorator) for decorator in node.decorator_list):
+            if any(REGISTERS.search(ast.unparse(decorator)) for decorator in decorators):
                 self.facts.registered.add(self._scope)
         if not isinstance(node, ast.ClassDef):
             # A function runs after the try block around it has ended.
-            guard, self._is_in_function = Guard(guard.never_runs, guard.is_conditional), True
+            guard, self._is_in_function = Guard(guard.never_runs, guard.tests, guard.is_choice), True
+            function = self._scope.partition(".")[0] if node.name == "__init__" else node.name
+            options.note_parameters(self.facts, function, node.args)
         for decorator in node.decorator_list:
             if self._full_name(getattr(decorator, "func", decorator)) == "triton.jit":
                 self._add(
@@ -113,37 +118,92 @@ class Reader:
         self._block(node.body, guard)
         self._scope, self._is_in_function = outer
 
+    def _global(self, node: ast.Assign, guard: Guard) -> None:
+        """What a global only refers to, such as the classes in a layer's spec, runs if the global is used."""
+        before, self.facts.names[""] = self.facts.names[""], set()
+        self._statement(node, guard)
+        used, self.facts.names[""] = self.facts.names[""], before
+        calls = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
+        called = {self._original(part) for function in calls for part in ast.walk(function)}
+        variable = getattr(node.targets[0], "id", "")
+        for name, inner in used:
+            self.facts.names["" if name.lstrip(".") in called else variable].add((name, inner))
+        self.facts.variables.add(variable)
+
     def _raised_without_triton(self) -> str:
         """A kernel is never reached without Triton: the import before it fails first."""
         imports = (hit.guard.raises for hit in self._hits if hit.incompatibility is incompatibilities.TRITON)
         return next(imports, "ImportError")
 
+    def _wraps_the_job(self, node: ast.Try, is_last: bool) -> bool:
+        """Whether the work is lost when this try block fails, so that its handlers protect nothing."""
+        calls = [each.func for statement in node.body for each in ast.walk(statement) if isinstance(each, ast.Call)]
+        if not all(map(only_reports, node.handlers)) or not (
+            self._scope.endswith(("main", "main__")) or not self._scope
+        ):
+            return False
+        own = {*self.facts.scopes, *self.facts.borrowed} if is_last else ()
+        is_work = (
+            options.last_name(each) in ("main", "train", "fit") or getattr(each, "id", "") in own for each in calls
+        )
+        return any(is_work) and not any(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
+
+    def _try(self, node: ast.Try, guard: Guard, is_last: bool) -> None:
+        first_hit, tried_before = len(self._hits), set(self._tried)
+        self._block(node.body, guard if self._wraps_the_job(node, is_last) else guard.handling(node.handlers))
+        failures = [hit for hit in self._hits[first_hit:] if not hit.origin and hit.guard.tests == guard.tests]
+        found = next((hit.incompatibility for hit in failures if hit.guarded and not hit.guard.never_runs), None)
+        found = None if found is incompatibilities.UNFOLLOWED else found
+        tried = [file for name, file in self._tried.items() if name not in tried_before]
+        for name in _flags_of(node):
+            self.facts.absent.update({name: found} if found else {})
+            self._tried.update({name: tried[-1]} if tried else {})
+        self._block(
+            node.orelse,
+            guard._replace(never_runs=guard.never_runs or bool(found), is_choice=guard.is_choice or bool(tried)),
+        )
+        # Where an import may fail or succeed, both its handler and its else block count.
+        imports = [each for each in node.body if isinstance(each, ast.Import | ast.ImportFrom)]
+        may_fail = any(re.split(r"[ .]", ast.unparse(each))[1] not in _ALWAYS_THERE for each in imports)
+        for handler in node.handlers:
+            self._block(handler.body, guard if failures or may_fail else guard._replace(is_choice=True))
+        self._block(node.finalbody, guard)
+
     def _statement(self, node: ast.stmt, guard: Guard) -> None:
-        inner = dict.fromkeys(("body", "orelse", "finalbody", "handlers"), guard)
-        inner["cases"] = guard._replace(is_conditional=True)
-        first_hit = len(self._hits)
+        inner = dict.fromkeys(("body", "orelse", "finalbody"), guard)
         if isinstance(node, ast.If):
-            inner["body"] = guard if fills_a_cache(node) else guard.checking(node.test, True, self._sees_cuda)
-            inner["orelse"] = guard.checking(node.test, False, self._sees_cuda)
+            inner["body"] = guard if fills_a_cache(node) else guard.checking(node.test, True, self._machine)
+            inner["orelse"] = guard.checking(node.test, False, self._machine)
+            for block, outcome in (node.body, True), (node.orelse, False):
+                if error := exception_from(block):
+                    self._demands(node.test, outcome, guard._replace(raises=error))
+        elif isinstance(node, ast.Assert):
+            self._demands(node.test, False, guard._replace(raises="AssertionError"))
         elif isinstance(node, ast.With):
             for item in node.items:
                 inner["body"] = inner["body"].within(item.context_expr)
-        elif handlers := getattr(node, "handlers", None):
-            inner["body"] = guard.handling(handlers)
-            inner["orelse"] = guard._replace(never_runs=inner["body"].handles("ImportError"))
-        elif isinstance(node, ast.Assign) and not isinstance(node.value, ast.Constant):
-            for part in (part for target in node.targets for part in ast.walk(target)):
-                self._unbound.pop(getattr(part, "id", ""), None)  # The name gets a fallback.
+        elif isinstance(node, ast.For):
+            self._loop_variables.update(map(options.last_name, ast.walk(node.target)))
+            options.note_value(self.facts, node.target, ast.Starred(node.iter))
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                options.note_value(self.facts, target, ast.Starred(node.value) if hasattr(node, "op") else node.value)
+                for part in () if isinstance(node.value, ast.Constant) else ast.walk(target):
+                    self._bind(getattr(part, "id", ""))
         for field, value in ast.iter_fields(node):
-            if field == "handlers" and len(self._hits) == first_hit:  # The try block holds nothing that must fail.
-                inner[field] = guard._replace(is_conditional=True)
             if field in ("handlers", "cases"):
                 for clause in value:
-                    self._block(clause.body, inner[field])
+                    self._block(clause.body, self._guard_of_clause(node, clause, guard))
             elif field in inner:
                 self._block(value, inner[field])
             elif field != "annotation":
                 self._expressions(value if isinstance(value, list) else [value], guard)
+
+    def _guard_of_clause(self, node: ast.stmt, clause: ast.AST, guard: Guard) -> Guard:
+        pattern = getattr(clause, "pattern", None)
+        if isinstance(node, ast.Match) and isinstance(pattern, ast.MatchValue):
+            return guard.checking(ast.Compare(node.subject, [ast.Eq()], [pattern.value]), True, self._machine)
+        return guard._replace(is_choice=True)
 
     def _import(self, node: ast.Import | ast.ImportFrom, guard: Guard) -> None:
         for alias in node.names:
@@ -153,126 +213,20 @@ class Reader:
             else:
                 dotted = "." * node.level + ".".join(filter(None, [node.module, alias.name]))
                 name, meaning = alias.asname or alias.name, dotted
-            is_own, found = self._follow(dotted, guard, is_module=isinstance(node, ast.Import))
+            own, found = self._follow(dotted, guard, is_module=isinstance(node, ast.Import))
+            is_own = own or found is incompatibilities.CUDA_EXTENSION
             self._imported[name] = f".{meaning}" if is_own and incompatibilities.fails_at_import(dotted) else meaning
-            self._unbound.pop(name, None)
-            if is_own and alias.asname:
-                self.facts.aliases.add((name, dotted.rpartition(".")[2]))
+            self._bind(name)
+            self._own_modules.update([name] if own and not own.scope else [])
+            if own and guard.caught:
+                self._tried[name] = own.file
+            if own and meaning == dotted:
+                self.facts.borrowed[name] = own
+            for exported in self._project.exported_by(own.file) if own and name == "*" else ():
+                self._follow(dotted[:-1] + exported, guard, is_module=False)
             if found and incompatibilities.fails_at_import(dotted):
                 self._add(node, found, guard)
                 if guard.caught:
-                    self._unbound[name] = found
+                    self.facts.absent[name] = found
             elif found and alias.name == "*":
                 self._add(node, found, guard)
-
-    def _follow(self, dotted: str, guard: Guard, is_module: bool) -> tuple[bool, Incompatibility | None]:
-        """Records an import. Returns whether it names the project's own code, and what is wrong with it."""
-        # A folder such as ops/triton must not hide the real package on the strength of a guess about sys.path.
-        guesses = not incompatibilities.of_name(dotted)
-        files, rest = self._project.resolve(dotted, self._file, self.facts.is_script, guesses)
-        self.facts.imports[self._scope].update((file, guard) for file in files)
-        if rest and {dotted, dotted.rpartition(".")[0]} & self._project.extensions:
-            return True, incompatibilities.CUDA_EXTENSION
-        if not files and not dotted.startswith("."):
-            is_compiled = incompatibilities.names_an_extension(dotted, is_module)
-            return False, incompatibilities.of_name(dotted) or (
-                incompatibilities.CUDA_EXTENSION if is_compiled else None
-            )
-        is_compiled = bool(rest) and incompatibilities.is_extension_name(rest[0])
-        if is_compiled and not (files and self._project.defines(files[-1], rest[0])):
-            return True, incompatibilities.CUDA_EXTENSION
-        return True, None
-
-    def _full_name(self, node: ast.AST) -> str:
-        if isinstance(node, ast.Attribute):
-            owner = self._full_name(node.value)
-            return f"{owner}.{node.attr}" if owner else ""
-        return self._imported.get(node.id, "torch" if node.id == "torch" else "") if isinstance(node, ast.Name) else ""
-
-    def _expressions(self, roots: list[object], guard: Guard) -> None:
-        # This loop replaces recursion, because generated code nests deeper than Python's stack.
-        waiting = [(root, guard) for root in roots if isinstance(root, ast.AST)]
-        while waiting:
-            node, guard = waiting.pop()
-            if isinstance(node, ast.Name | ast.Attribute):
-                self._name(node, guard)
-                root = _root_of(node)
-                waiting += [] if isinstance(root, ast.Name) else [(root, guard)]
-            elif isinstance(node, ast.IfExp):
-                waiting.append((node.test, guard))
-                waiting.append((node.body, guard.checking(node.test, True, self._sees_cuda)))
-                waiting.append((node.orelse, guard.checking(node.test, False, self._sees_cuda)))
-            elif isinstance(node, ast.Dict | ast.Set):  # Each call in it runs, but a bare name is only a choice.
-                choice = guard._replace(is_conditional=True)
-                waiting += (
-                    (each, guard if isinstance(each, ast.Call) else choice) for each in ast.iter_child_nodes(node)
-                )
-            elif isinstance(node, ast.Call) and any(map(_is_switched_off, node.keywords)):
-                continue
-            elif not isinstance(node, ast.Compare) or any(isinstance(part, ast.Call) for part in ast.walk(node)):
-                if isinstance(node, ast.Call):
-                    self._call(node, guard)
-                elif isinstance(node, ast.BoolOp) and isinstance(
-                    node.op, ast.And
-                ):  # A test decides whether the rest run.
-                    guard = guard._replace(is_conditional=True)
-                waiting.extend((child, guard) for child in ast.iter_child_nodes(node))
-
-    def _name(self, node: ast.Name | ast.Attribute, guard: Guard) -> None:
-        root, part = _root_of(node), node
-        if not isinstance(node.ctx, ast.Load):
-            return
-        while isinstance(part, ast.Attribute):
-            self.facts.names[self._scope].add((part.attr, guard))
-            part = part.value  # type: ignore[assignment]
-        if not isinstance(root, ast.Name):
-            return
-        imported = self._full_name(root)
-        self.facts.names[self._scope].add(((imported or root.id).rpartition(".")[2], guard))
-        # A name whose import fails has been reported there.
-        is_reported = incompatibilities.of_name(imported) and incompatibilities.fails_at_import(imported)
-        if imported and not is_reported:
-            name = self._full_name(node)
-            self._add(
-                node,
-                incompatibilities.of_name(name),
-                guard._replace(raises=_RAISED.get(name.partition(".")[0], guard.raises)),
-            )
-
-    def _call(self, call: ast.Call, guard: Guard) -> None:
-        for keyword in call.keywords:
-            if keyword.arg and isinstance(keyword.value, ast.Constant):
-                self._add(keyword, incompatibilities.of_option(keyword.arg, keyword.value.value), guard)
-            elif keyword.arg in ("install_requires", "extras_require"):
-                self._requirements(keyword.value, Guard(never_runs=True) if keyword.arg == "extras_require" else guard)
-        if not guard.handles("ImportError") and (found := self._unbound.get(getattr(_root_of(call.func), "id", ""))):
-            self._add(call, found, guard._replace(raises="NameError"))
-        function = self._full_name(call.func) or getattr(call.func, "id", "")
-        first = call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else None
-        if function in _COMPILERS:
-            has_cuda_sources = function.endswith("inline") and len(call.args) > 2
-            text = ast.unparse(call)
-            lists_sources = re.search(r"\.c(pp|c)?['\"]", text)  # If it does not, a variable of this file holds them.
-            if has_cuda_sources or _CUDA_SOURCES.search(text if lists_sources else ast.unparse(self._tree)):
-                self._add(call, incompatibilities.CUDA_EXTENSION, guard)
-        elif function in ("sys.path.append", "sys.path.insert") and call.args:
-            parts = re.findall(r"'([^']*)'", re.sub(r"\{[^}]*\}", "", ast.unparse(call.args[-1])))
-            self._project.search_also("/".join(parts).lstrip("/"), self._file)
-        elif function == "importlib.import_module" and first is None and not self._scope:
-            if self._file.stem == "__init__":  # A package imports each of its modules, to fill a registry.
-                self.facts.imports[""].update((file, guard) for file in self._file.parent.glob("*.py"))
-        elif not isinstance(first, str):
-            return
-        elif function in ("importlib.import_module", "__import__") and re.fullmatch(r"\.?\w+(\.\w+)*", first):
-            self._add(call, self._follow(first, guard, is_module=True)[1], guard)
-        elif function.startswith("ctypes.") and _CUDA_LIBRARY.search(first):
-            self._add(call, incompatibilities.CUDA_LIBRARY, guard)
-        elif function.startswith(_SHELL_CALLS):
-            for hit in scripts.in_shell(first):
-                self._add(call, hit.incompatibility, Guard(never_runs=True) if hit.guarded else guard, hit.is_use)
-
-    def _requirements(self, value: ast.expr, guard: Guard) -> None:
-        for sequence in ast.walk(value):
-            for element in getattr(sequence, "elts", ()):
-                if isinstance(element, ast.Constant) and isinstance(element.value, str):
-                    self._add(element, scripts.of_requirement(element.value), guard, is_use=False)

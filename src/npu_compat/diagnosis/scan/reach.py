@@ -10,13 +10,12 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from npu_compat.diagnosis.scan.conditions import Guard
-from npu_compat.diagnosis.scan.incompatibilities import Hit
+from npu_compat.diagnosis.scan.facts import Code, Hit, ModuleFacts
+from npu_compat.diagnosis.scan.options import Options
 
 # Python, torch, Lightning and transformers' Trainer call these methods, so the project need not name them.
 _CALLED_UNNAMED = re.compile(
@@ -25,37 +24,25 @@ _CALLED_UNNAMED = re.compile(
 )
 
 
-@dataclass
-class ModuleFacts:
-    """A scope is "" for the top level, or a name such as "train", "Model" or "Model.forward"."""
-
-    scopes: set[str] = field(default_factory=set)
-    imports: dict[str, set[tuple[Path, Guard]]] = field(default_factory=lambda: defaultdict(set))
-    names: dict[str, set[tuple[str, Guard]]] = field(default_factory=lambda: defaultdict(set))
-    registered: set[str] = field(default_factory=set)  # A decorator may hand these scopes to a caller that we miss.
-    aliases: set[tuple[str, str]] = field(default_factory=set)  # Each name that an import gives, and the original.
-    is_script: bool = False
-
-
-class _Code(NamedTuple):
-    file: Path
-    scope: str = ""
+def _name_of(scope: str) -> str:
+    """A method is named with its dot, so that `x.exp()` does not lead to a function called exp."""
+    return scope[max(scope.rfind("."), 0) :]
 
 
 class _Walk:
     """The code that is reached from some starting points, by the steps whose guards pass a test."""
 
-    def __init__(self, modules: dict[Path, ModuleFacts], passes: Callable[[Guard], bool]) -> None:
+    def __init__(self, modules: dict[Path, ModuleFacts], passes: Callable[[Path, Guard], bool]) -> None:
         self._modules, self._passes = modules, passes
         self._named: set[str] = set()
         self._originals: dict[str, set[str]] = defaultdict(set)
-        for alias, original in (pair for facts in modules.values() for pair in facts.aliases):
-            self._originals[alias].add(original)
-        self._waiting_for: dict[str, list[_Code]] = defaultdict(list)
-        self._next: list[_Code] = []
-        self.reached: set[_Code] = set()
+        for alias, original in (pair for facts in modules.values() for pair in facts.borrowed.items()):
+            self._originals[alias].add(original.scope)
+        self._waiting_for: dict[str, list[Code]] = defaultdict(list)
+        self._next: list[Code] = []
+        self.reached: set[Code] = set()
 
-    def follow(self, starts: Iterable[_Code] = (), names: Iterable[str] = ()) -> _Walk:
+    def follow(self, starts: Iterable[Code] = (), names: Iterable[str] = ()) -> _Walk:
         self._next += starts
         for name in names:
             self._mention(name)
@@ -72,23 +59,34 @@ class _Walk:
         for original in self._originals.pop(name, ()):
             self._mention(original)
 
-    def _visit(self, code: _Code, facts: ModuleFacts) -> None:
-        if "." not in code.scope:
-            for scope in facts.scopes:
+    def _unnamed(self, file: Path) -> set[str]:
+        """The functions and classes of a module that its own code does not use."""
+        facts = self._modules[file]
+        used = {name for names in facts.names.values() for name, _ in names}
+        return {scope for scope in facts.scopes - used if "." not in scope and not scope.startswith("_")}
+
+    def _visit(self, code: Code, facts: ModuleFacts) -> None:
+        if code.scope == "*":
+            self._next += (Code(code.file, scope) for scope in self._unnamed(code.file))
+        elif "." not in code.scope:
+            for scope in facts.scopes | facts.variables - {""}:
                 outer, _, name = scope.rpartition(".")
                 if outer == code.scope:
-                    is_called = name in self._named or _CALLED_UNNAMED.fullmatch(name)
-                    waiting = self._next if is_called else self._waiting_for[name]
-                    waiting.append(_Code(code.file, scope))
-        self._next += (_Code(file) for file, guard in facts.imports.get(code.scope, ()) if self._passes(guard))
+                    is_called = _name_of(scope) in self._named or _CALLED_UNNAMED.fullmatch(name)
+                    waiting = self._next if is_called else self._waiting_for[_name_of(scope)]
+                    waiting.append(Code(code.file, scope))
+        self._next += (each for each, guard in facts.imports.get(code.scope, ()) if self._passes(code.file, guard))
         for name, guard in facts.names.get(code.scope, ()):
-            if self._passes(guard):
+            if self._passes(code.file, guard):
                 self._mention(name)
 
 
 class Reach:
-    def __init__(self, modules: dict[Path, ModuleFacts], entry_points: Iterable[Path], is_library: bool) -> None:
+    def __init__(
+        self, modules: dict[Path, ModuleFacts], entry_points: list[Path], is_library: bool, given: Mapping[str, str]
+    ) -> None:
         self._modules = modules
+        self._options = Options(modules, entry_points, given)
         # A function that wraps a kernel of its own name is not its own caller.
         mentions = (each for facts in modules.values() for each in facts.names.items())
         named = {name for scope, names in mentions for name, _ in names if name != scope}
@@ -96,44 +94,46 @@ class Reach:
         def called_from_outside(file: Path) -> set[str]:
             """What the project defines and never names is there for a framework or a user to call."""
             facts = modules[file]
-            return facts.registered | {scope for scope in facts.scopes if scope.rpartition(".")[2] not in named}
+            return facts.registered | {
+                scope for scope in facts.scopes | facts.variables if _name_of(scope) not in named
+            }
 
-        self._starts = [_Code(file, scope) for file in entry_points for scope in ("", *called_from_outside(file))]
+        self._starts = [Code(file, scope) for file in entry_points for scope in ("", *called_from_outside(file))]
         public = (scope for file in modules for scope in called_from_outside(file)) if is_library else ()
-        self._public_names = {scope.rpartition(".")[2] for scope in public}
-        self._possible = self._walk(lambda guard: True)
-        self._unguarded = functools.cache(lambda error: self._walk(lambda guard: not guard.handles(error)))
+        self._public_names = set(map(_name_of, public))
+        self._possible = self._walk(lambda file, guard: True)
+        self._unguarded = functools.cache(lambda error: self._walk(lambda file, guard: not guard.handles(error)))
         self._certain = functools.cache(self._certain_code)
 
-    def _walk(self, passes: Callable[[Guard], bool]) -> set[_Code]:
+    def _walk(self, passes: Callable[[Path, Guard], bool]) -> set[Code]:
         """A decorated definition counts as called once its module is imported."""
         walk = _Walk(self._modules, passes).follow(self._starts, self._public_names)
         while more := self._registered_in(walk.reached) - walk.reached:
             walk.follow(more)
         return walk.reached
 
-    def _registered_in(self, reached: set[_Code]) -> set[_Code]:
-        return {_Code(file, each) for file, scope in reached if not scope for each in self._modules[file].registered}
+    def _registered_in(self, reached: set[Code]) -> set[Code]:
+        return {Code(file, each) for file, scope in reached if not scope for each in self._modules[file].registered}
 
-    def _certain_code(self, error: str) -> set[_Code]:
-        def is_certain(guard: Guard) -> bool:
-            return not (guard.handles(error) or guard.is_conditional)
+    def _certain_code(self, error: str) -> set[Code]:
+        def is_certain(file: Path, guard: Guard) -> bool:
+            return not guard.handles(error) and self._options.lead_into(file, guard)
 
         walk = _Walk(self._modules, is_certain).follow(self._starts, self._public_names)
         # The layer itself sends a job into a CUDA branch, so one counts wherever an imported module may run it.
         imported = {code.file for code in walk.reached}
         for file, scope in self._unguarded(error):
             names = self._modules[file].names.get(scope, ()) if file in imported else ()
-            walk.follow(names=[name for name, guard in names if guard.is_cuda_branch and is_certain(guard)])
+            walk.follow(names=[name for name, guard in names if guard.is_cuda_branch and is_certain(file, guard)])
         return walk.reached
 
     def why_optional(self, file: Path, hit: Hit) -> str | None:
         """Why a job may run in spite of this use of CUDA, or None if it cannot."""
-        code, guard = _Code(file, hit.scope), hit.guard
+        code, guard = Code(file, hit.scope), hit.guard
         if code not in self._possible:
             return "not reached"
         if code not in self._unguarded(guard.raises):
             return "guarded by its callers"
         certain = self._certain(guard.raises)
-        is_certain = code in certain or (guard.is_cuda_branch and _Code(file) in certain)
-        return None if is_certain and not guard.is_conditional else "behind a condition"
+        is_certain = code in certain or (guard.is_cuda_branch and Code(file) in certain)
+        return None if is_certain and self._options.lead_into(file, guard) else "behind a condition"

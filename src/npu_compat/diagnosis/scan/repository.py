@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import json
 import os
@@ -12,10 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npu_compat.diagnosis.scan import incompatibilities, notebooks, python_source, scripts
-from npu_compat.diagnosis.scan.incompatibilities import Hit
+from npu_compat.diagnosis.scan.facts import Code, Hit, ModuleFacts
 from npu_compat.diagnosis.scan.project import Project, root_above
-from npu_compat.diagnosis.scan.reach import ModuleFacts
-from npu_compat.diagnosis.scan.verdicts import Judge, Sighting
+from npu_compat.diagnosis.scan.verdicts import UNSURE, Judge, Sighting
 
 _NOT_THE_PROJECT = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".eggs", ".ipynb_checkpoints", "__pycache__", "node_modules"}
@@ -25,6 +25,7 @@ _MARKS_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _LARGEST_FILE = 200 << 20
 _MAIN_BLOCK = re.compile(r"^if __name__ ==", re.MULTILINE)
 _MOST_FILES_SEARCHED = 50_000
+_MOST_REEXPORTS = 8
 
 # Each key is a pattern for the end of a file's path.
 _KINDS = {
@@ -51,10 +52,11 @@ class Occurrence(NamedTuple):
     cell: int | None  # A notebook's cell, within which the line is then counted.
     line: int
     what: str
-    guarded: bool  # True if a job runs without it.
+    guarded: bool  # False for a blocker.
     text: str
     alternative: str
     why_guarded: str | None
+    unsure: bool  # True if it is no blocker only because the scan cannot tell that a job reaches it.
 
 
 class Skipped(NamedTuple):
@@ -69,6 +71,7 @@ class ScanReport:
     findings: list[Occurrence] = field(default_factory=list)
     notes: list[Occurrence] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    unfollowed: list[Occurrence] = field(default_factory=list)
 
     @property
     def read_nothing(self) -> bool:
@@ -84,22 +87,43 @@ class _Collected:
     report: ScanReport = field(default_factory=ScanReport)
     sightings: list[Sighting] = field(default_factory=list)
     modules: dict[Path, ModuleFacts] = field(default_factory=dict)
+    settings: list[dict[str, str]] = field(default_factory=list)  # The options that each shell script sets.
 
     def add(self, path: Path, file: str, cell: int | None, source: str, hits: Iterable[Hit]) -> None:
         lines = source.split("\n")
-        listed = set()
         for hit in sorted(hits, key=lambda hit: (hit.line, hit.incompatibility, hit.guarded)):
-            if (hit.line, hit.incompatibility) not in listed:
-                listed.add((hit.line, hit.incompatibility))
-                text = lines[hit.line - 1].strip()[:200].replace("\t", " ")
-                self.sightings.append(Sighting(path, file, cell, text, hit))
+            self.sightings.append(Sighting(path, file, cell, lines[hit.line - 1].strip()[:200].replace("\t", " "), hit))
+
+    def _lacking(self, name: Code) -> incompatibilities.Incompatibility | None:
+        """What a module's name stands for if its import failed. The module may have it from another."""
+        for _ in range(_MOST_REEXPORTS):
+            facts = self.modules.get(name.file)
+            if facts is None or name.scope not in facts.borrowed or name.scope in facts.absent:
+                return facts.absent.get(name.scope) if facts else None
+            name = facts.borrowed[name.scope]
+        return None
+
+    def _real_sightings(self) -> list[Sighting]:
+        real: dict[object, Sighting] = {}
+        for each in self.sightings:
+            if found := self._lacking(each.hit.origin) if each.hit.origin else each.hit.incompatibility:
+                hit = each.hit._replace(incompatibility=found)
+                real.setdefault((each.path, each.cell, hit.line, found), each._replace(hit=hit))
+        return list(real.values())
 
     def judged(self, scripts: Iterable[Path] = ()) -> ScanReport:
-        judge = Judge(self.project, self.modules, [script for script in scripts if script in self.modules])
-        for (_, file, cell, text, hit), why in zip(self.sightings, judge.reasons(self.sightings), strict=True):
+        scripts = [script for script in scripts if script in self.modules]
+        sightings = self._real_sightings()
+        # A folder's shell scripts may be different jobs, so their options count only if there is one.
+        given = dict(collections.ChainMap(*self.settings)) if scripts or len(self.settings) == 1 else {}
+        reasons = Judge(self.project, self.modules, scripts, given).reasons(sightings)
+        for (_, file, cell, text, hit), why in zip(sightings, reasons, strict=True):
             found = hit.incompatibility
-            occurrence = Occurrence(file, cell, hit.line, found.name, bool(why), text, found.alternative, why)
-            (self.report.notes if found is incompatibilities.SUPPLIED else self.report.findings).append(occurrence)
+            each = Occurrence(file, cell, hit.line, found.name, bool(why), text, found.alternative, why, why in UNSURE)
+            if found is not incompatibilities.UNFOLLOWED:
+                (self.report.notes if found is incompatibilities.SUPPLIED else self.report.findings).append(each)
+            elif scripts and why in (None, "behind a condition"):
+                self.report.unfollowed.append(each._replace(guarded=True, unsure=True))
         return self.report
 
 
@@ -159,6 +183,7 @@ def _read_file(path: Path, kind: str, shown: str, collected: _Collected, is_scri
             return
     else:
         collected.add(path, shown, None, text, _LINE_READERS[kind](text))
+        collected.settings += [scripts.settings_in(text)] if kind == "shell" else []
     report.files_read += 1
     if kind in ("python", "notebook"):
         report.python_files_read += 1
@@ -192,39 +217,32 @@ def _read(path: Path, shown: str, collected: _Collected, is_script: bool = False
         collected.report.skipped.append(Skipped(shown, _reason(error)))
 
 
-def _started_by(shell_script: Path, project: Project) -> Iterator[Path]:
-    """The project's files that a shell script names. It may be run from its own folder or from one above."""
-    text = _text_of(shell_script)
-    folders = [folder for folder in shell_script.parents if folder.is_relative_to(project.root)]
-    folders += [folder / entered.lstrip("/") for entered in scripts.folders_entered(text) for folder in folders]
-    for name in scripts.python_targets(text):
-        if name.endswith((".py", ".sh")):
-            # The start of a path may be a variable, or a folder of another machine.
-            parts = name.split("/")
-            places = (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)
-            yield from [Path(os.path.abspath(place)) for place in places if os.path.isfile(place)][:1]
-        else:
-            yield from project.resolve(f"{name}.__main__", shell_script)[0]
-
-
 def _scan_from(script: Path) -> ScanReport:
     start = Path(os.path.abspath(script))
     collected = _Collected(Project(root_above(start)))
     starts, waiting, seen = [start], [start], set()
+    workers: set[Path] = set()  # Python code starts these, so whether they run depends on that code.
     for path in waiting:
         if path in seen:
             continue
         seen.add(path)
         shown = os.path.normpath(script.parent / os.path.relpath(path, start.parent))
-        if path in starts and path.stem not in ("__init__", "__main__"):
+        is_script = path in starts or path in workers
+        if is_script and path.stem not in ("__init__", "__main__"):
             collected.project.search_also(os.path.abspath(path.parent), path)
-        _read(path, shown, collected, path in starts)
-        if path in starts and all(each.file != shown for each in collected.report.skipped) and kind_of(path) == "shell":
-            started = list(_started_by(path, collected.project))
+        _read(path, shown, collected, is_script)
+        if is_script and all(each.file != shown for each in collected.report.skipped) and kind_of(path) == "shell":
+            text = _text_of(path)
+            started = list(
+                collected.project.started_by(path, scripts.python_targets(text), scripts.folders_entered(text))
+            )
             starts += started
             waiting += started
         facts = collected.modules.get(path, ModuleFacts())
-        waiting += sorted({file for imports in facts.imports.values() for file, _ in imports} - seen)
+        workers.update(
+            code.file for imports in facts.imports.values() for code, _ in imports if code.scope == "__main__"
+        )
+        waiting += sorted(facts.imported_files() - seen)
     return collected.judged(starts)
 
 

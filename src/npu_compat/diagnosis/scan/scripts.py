@@ -7,10 +7,13 @@ import importlib.metadata
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from npu_compat.core.versions import release_of
 from npu_compat.diagnosis.scan import incompatibilities
-from npu_compat.diagnosis.scan.incompatibilities import Hit, Incompatibility
+from npu_compat.diagnosis.scan.conditions import Guard
+from npu_compat.diagnosis.scan.facts import Hit
+from npu_compat.diagnosis.scan.incompatibilities import Incompatibility
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _CUDA_TORCH = re.compile(r"^torch\w*\s*==\s*[\d.]+\+cu\d+|/whl/(?:nightly/)?cu\d+|^pytorch-cuda\b")
@@ -24,7 +27,8 @@ _REPOSITORY_NAMES = {"flash-attention": "flash-attn", "transformerengine": "tran
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()`"'])+|&&|\|\||[;&|()`]""")
 _SEPARATORS = frozenset({"&&", "||", ";", "&", "|", "(", ")", "`"})
 _INSTALLER = re.compile(r"pip[\d.]*|uv|conda|mamba|micromamba|poetry|pdm")
-_BEFORE_A_COMMAND = re.compile(r"\w+=.*|sudo|time|exec|env|then|do|else|if|RUN|\{|\$")
+_BEFORE_A_COMMAND = re.compile(r"\w+=.*|sudo|time|exec|env|then|do|else|RUN|\{|\$")
+_NESTING = {"if": 1, "case": 1, "fi": -1, "esac": -1}
 
 
 def package_at(address: str) -> str:
@@ -114,21 +118,42 @@ def in_pyproject(text: str) -> Iterator[Hit]:
                 yield Hit(number, incompatibility, optional or _is_for_another_machine(requirement))
 
 
-def _commands(text: str) -> Iterator[tuple[list[tuple[int, str]], bool]]:
-    """Each command as its words with their lines, and whether ``||`` follows it."""
+class _Command(NamedTuple):
+    words: list[tuple[int, str]]  # Each with its line.
+    may_fail: bool  # `||` follows it.
+    is_conditional: bool
+
+
+def _commands(text: str) -> Iterator[_Command]:
     words: list[tuple[int, str]] = []
-    for number, raw in enumerate(text.split("\n"), 1):
+    depth, follows_a_test = 0, False
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
         line = _COMMENT.sub("", raw).rstrip()
-        for word in _WORD.findall(line.removesuffix("\\")):
+        for word in _WORD.findall(line.removesuffix("\\")) + [";"] * (not line.endswith("\\")):
             if word in _SEPARATORS:
-                yield words, word == "||"
-                words = []
+                if words:
+                    yield _Command(words, word == "||", depth > 0 or follows_a_test)
+                is_test = bool(words) and words[0][1] in ("[", "[[", "test")
+                follows_a_test, words = word != ";" and (follows_a_test or is_test), []
+            elif not words and word in _NESTING:
+                depth = max(depth + _NESTING[word], 0)
             elif words or not _BEFORE_A_COMMAND.fullmatch(word):
                 words.append((number, word.replace('"', "").replace("'", "")))
-        if not line.endswith("\\"):
-            yield words, False
-            words = []
-    yield words, False
+
+
+def _options_in(words: list[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
+    """Each option's line, name and value."""
+    for (number, word), (_, following) in itertools.pairwise([*words, (0, "-")]):
+        if word.startswith("--"):
+            name, _, value = word[2:].partition("=")
+            yield number, name.replace("-", "_"), value or ("true" if following.startswith("-") else following)
+
+
+def settings_in(text: str) -> dict[str, str]:
+    """The variables that a shell script sets, and the options that it always passes."""
+    commands = (command.words for command in _commands(text) if not command.is_conditional)
+    variables = dict(re.findall(r"\b([A-Z]\w*)=[\"']?(?:\$\{\w+:-)?([\w.$-]*)", _COMMENT.sub("", text)))
+    return variables | {name: value for words in commands for _, name, value in _options_in(words)}
 
 
 def _in_command(words: list[tuple[int, str]]) -> Iterator[tuple[int, Incompatibility | None, bool]]:
@@ -140,25 +165,22 @@ def _in_command(words: list[tuple[int, str]]) -> Iterator[tuple[int, Incompatibi
     if program == "nvcc" and not {"--version", "-V"} & set(texts):
         yield words[0][0], incompatibilities.CUDA_EXTENSION, True
     installing = has_installer = False
-    for index, (number, word) in enumerate(words):
+    for number, word in words:
         if installing:
             yield number, of_requirement(word), False
         elif word in ("install", "add"):
             installing = has_installer
         elif _INSTALLER.fullmatch(word.rpartition("/")[2]):
             has_installer = True
-        elif word.startswith("--"):
-            name, _, value = word[2:].partition("=")
-            following = texts[index + 1] if index + 1 < len(texts) else "-"
-            value = value or ("true" if following.startswith("-") else following)
-            yield number, incompatibilities.of_option(name, value), True
+    for number, name, value in () if installing else _options_in(words):
+        yield number, incompatibilities.of_option(name, value), True
 
 
 def in_shell(text: str) -> Iterator[Hit]:
-    for words, may_fail in _commands(text):
-        for number, incompatibility, is_use in _in_command(words) if words else ():
+    for words, may_fail, is_conditional in _commands(text):
+        for number, incompatibility, is_use in _in_command(words):
             if incompatibility:
-                yield Hit(number, incompatibility, may_fail, is_use)
+                yield Hit(number, incompatibility, may_fail, is_use, guard=Guard(is_choice=is_conditional))
 
 
 def python_targets(text: str) -> Iterator[str]:

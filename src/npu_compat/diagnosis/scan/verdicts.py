@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_compat.diagnosis.scan.incompatibilities import Hit
+from npu_compat.diagnosis.scan.facts import Hit, ModuleFacts
 from npu_compat.diagnosis.scan.project import Project, is_aside, is_test
-from npu_compat.diagnosis.scan.reach import ModuleFacts, Reach
+from npu_compat.diagnosis.scan.reach import Reach
+
+# With these reasons, the scan has not shown that a job is safe. It has only failed to show that the job gets there.
+UNSURE = ("behind a condition", "not reached", "only in an example or tool")
 
 
 class Sighting(NamedTuple):
@@ -20,23 +23,25 @@ class Sighting(NamedTuple):
 
 
 class Judge:
-    def __init__(self, project: Project, modules: dict[Path, ModuleFacts], scripts: Sequence[Path]) -> None:
+    def __init__(
+        self, project: Project, modules: dict[Path, ModuleFacts], scripts: list[Path], given: Mapping[str, str]
+    ) -> None:
         """`scripts` are the files that the user starts. Without any, the project's own entry points are taken."""
-        self._project = project
+        self._project, self._modules = project, modules
         self._sets_aside = not scripts
         main = {file: facts for file, facts in modules.items() if not self._why_aside(file)}
         if modules and not main:  # A folder of tests or examples that is named for scanning is the job.
             self._sets_aside, main = False, modules
-        self._modules = modules
         self._is_library = not any(facts.is_script for facts in modules.values())
         if scripts:
-            self._reach = Reach(modules, scripts, is_library=False)
+            self._reach = Reach(modules, scripts, False, given)
         else:
-            self._reach = Reach(self._with_imports(main), self._entry_points(main), self._is_library)
+            self._reach = Reach(self._with_imports(main), self._entry_points(main), self._is_library, given)
 
     def _why_aside(self, path: Path) -> str | None:
         file = path.relative_to(self._project.root).as_posix() if self._sets_aside else ""
-        if is_test(file):
+        facts = self._modules.get(path)
+        if is_test(file, facts.scopes) if facts else is_test(file):
             return "only in a test"
         return "only in an example or tool" if is_aside(file) else None
 
@@ -44,8 +49,7 @@ class Judge:
         return {
             imported
             for file, facts in modules.items()
-            for imports in facts.imports.values()
-            for imported, _ in imports
+            for imported in facts.imported_files()
             if imported in self._modules and not (imported.stem == "__init__" and file.is_relative_to(imported.parent))
         }
 
@@ -66,7 +70,8 @@ class Judge:
 
         scripts = [file for file, facts in main.items() if facts.is_script]
         # A module that a package imports may have a main block too, for its own test.
-        started = [file for file in scripts if not (file in imported and is_inside_a_package(file))] or scripts
+        in_library = self._imported_by({file: facts for file, facts in main.items() if not facts.is_script})
+        started = [file for file in scripts if not (file in in_library and is_inside_a_package(file))] or scripts
         unimported = (file for file in main if file not in imported)
         for file, function in self._project.commands():
             if file in main:
@@ -81,6 +86,8 @@ class Judge:
         if hit.is_use and sighting.path in self._modules:
             why = self._reach.why_optional(sighting.path, hit)
             return (aside or why) if why == "not reached" else why
+        if hit.guard.is_choice and not aside:
+            return "behind a condition"
         return aside or ("harmless to install" if hit.incompatibility.installs and not hit.is_use else None)
 
     def reasons(self, sightings: Sequence[Sighting]) -> list[str | None]:
