@@ -1,3 +1,4 @@
+import ast
 import bz2
 import gzip
 import json
@@ -5,11 +6,13 @@ import lzma
 import random
 import runpy
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import npu_compat
 from npu_compat.cli import main
 from npu_compat.diagnosis.errors.known import KNOWN_ERRORS
 from npu_compat.diagnosis.errors.search import find_in_blocks, find_in_text
@@ -84,6 +87,8 @@ MESSAGES = {
     "missing-extension": "ImportError: cannot import name '_C' from 'detectron2' (/opt/detectron2/__init__.py)",
     "not-supplied": "ImportError: flash_attn.models is not supplied by npu_compat's stand-in for flash-attn 2.8.3.",
     "stand-in-refused": 'File "/a/npu_compat/standins/decord/x.py", line 3\n    raise\nValueError: k and v go together',
+    "stand-in-message": "[rank1]: ValueError: k_cache has batch size 2, but q has 3",
+    "torch-npu-hidden": "AttributeError: module 'torch_npu' has no attribute '_autoload'",
     "video-needs-pyav": "ModuleNotFoundError: No module named 'decord'",
     "nvidia-smi-refused": "nvidia-smi (npu_compat's stand-in, for Ascend NPUs): topo is not supported. It answers",
     "colossalai-kernel": "AssertionError: No usable kernel found for CPUAdamLoader on the current machine.",
@@ -242,10 +247,31 @@ def test_a_missing_extension_is_given_its_package(file, source, error, block_siz
         ("/train.py", "import flash_attn_interface", "ModuleNotFoundError: No module named 'flash_attn_interface'"),
         ("/a/npu_compat/standins/norms.py", "dist.all_reduce(x)", "RuntimeError: Connection reset by peer"),
         ("/a/npu_compat/emulator/guest/kernels.py", "op(x)", "RuntimeError: DataLoader worker (pid 3) exited"),
+        ("/a/npu_compat/emulator/guest/kernels.py", "op(x)", "IndexError: index out of range in self"),
+        ("/a/other/cache.py", "raise ValueError(text)", "ValueError: k and v go together, but only one was given"),
     ],
 )
 def test_an_error_that_only_looks_like_ours_gets_no_cause(file, source, error):
     assert find_in_text(f'  File "{file}", line 9\n    {source}\n{error}\n') == []
+
+
+def test_each_raise_in_a_stand_in_or_the_emulator_is_explained():
+    package, checked = Path(npu_compat.__file__).parent, 0
+    for file in [*package.glob("standins/**/*.py"), *package.glob("emulator/guest/*.py")]:
+        source = file.read_text()
+        for node in ast.walk(ast.parse(source)) if "raise " in source else ():
+            kind = ast.unparse(getattr(node.exc, "func", node.exc)) if isinstance(node, ast.Raise) and node.exc else ""
+            if kind.endswith("Error"):
+                ending = f"{kind}: something is wrong" if isinstance(node.exc, ast.Call) else kind
+                found = find_in_text(f'File "{file}", line 1\n    {source.splitlines()[node.lineno - 1]}\n{ending}\n')
+                assert found and found[0].error.kind == "cause", (file, node.lineno)
+                checked += 1
+    assert checked > 100
+
+
+def test_a_stand_ins_refusal_is_not_put_down_to_another_library():
+    (found,) = find_in_text("NotImplementedError: npu_compat does not support ALiBi on the NPU. Leave it out.")
+    assert found.error.name == "stand-in-refused" and "ALiBi" in found.cause
 
 
 def test_each_known_error_has_a_text_and_names_only_errors_that_exist():

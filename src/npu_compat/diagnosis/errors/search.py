@@ -154,7 +154,9 @@ def _excerpt(piece: bytes, start: int, at: int, end: int) -> str:
 def _fits(error: KnownError, line: bytes) -> bool:
     if error.only_if and not re.search(error.only_if.encode(), line):
         return False
-    return not (error.unless and re.search(error.unless.encode(), line))
+    if error.unless and re.search(error.unless.encode(), line):
+        return False
+    return not error.needs_detail or bool(_details(error, line))
 
 
 def _rank(finding: Finding) -> tuple[int, int]:

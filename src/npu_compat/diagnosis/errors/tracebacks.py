@@ -7,7 +7,10 @@ import re
 
 FRAME_START = b'File "'
 # The innermost frame, up to twelve lines of its source, and the exception's first line. Lines may have a rank's prefix.
-LAST_FRAME = re.compile(rb'File "[^\r\n]*(?:[\r\n]+(?![^\r\n]*File ")[^\r\n]*){0,12}?(?:Error|Exception): [^\r\n]*')
+LAST_FRAME = re.compile(
+    rb'File "[^\r\n]*(?:[\r\n]+(?![^\r\n]*File ")[^\r\n]*){0,12}?'
+    rb"(?:(?:Error|Exception): [^\r\n]*|(?<!raise )\b\w+Error(?=[\r\n]|\Z)|KeyboardInterrupt)"
+)
 # Each names the package, the surest first. The hooks under a live traceback write the first form.
 _PACKAGE_NAMES = (
     r"No module named '(\w+)\.",

@@ -246,7 +246,7 @@ ERRORS = (
         "vector-core-fault",
         "A kernel failed on the vector core. An index may be out of range, or the kernel may have a fault.",
         BLOCKING,
-        ("aivector error", "aivec error"),
+        ("aivector error", "aivec error", "The vector core execution is abnormal"),
         (507035, 507036),
         replaces="kernel-fault operator-internal",
     ),
@@ -383,6 +383,7 @@ ERRORS = (
         BLOCKING,
         (
             "The Inner error is reported as above",
+            "the current working operator name is",
             "Inner error happened with",
         ),
         kind="symptom",

@@ -26,6 +26,7 @@ class KnownError(NamedTuple):
     # A pattern whose group picks a name, a size or CANN's own reason out of the line, or a function that does so.
     detail: str | Callable[[str], list[str]] = ""
     no_detail: str = ""  # What is said where the line has none.
+    needs_detail: bool = False  # A line that has none is not this error.
     meanings: Mapping[str, str] = {}  # Words for the details that are bare result codes.
 
 

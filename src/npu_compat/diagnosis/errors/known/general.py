@@ -16,7 +16,7 @@ ERRORS = (
         ("not supported", "does not support", "nsupported", "only support"),
         only_if=r"(NotImplemented|Value|Assertion|Runtime)Error: (?!.*(function error|E[A-Z\d]\d{4}))"
         r".{0,300}\b(?i:npu|ascend|310p|910[a-c]?\d?)\b",
-        unless=HARMLESS,
+        unless=f"{HARMLESS}|Error: npu_compat|npu_compat's ",
         vagueness=1,
         detail=rf"Error: {REASON}",
         no_detail="the line says what",

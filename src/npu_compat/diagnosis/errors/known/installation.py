@@ -116,6 +116,14 @@ ERRORS = (
         kind="symptom",
     ),
     KnownError(
+        "torch-npu-hidden",
+        "`import torch_npu` did not find the whole package. A folder named torch_npu may hide it, or an import cycle "
+        "may have left it half loaded.",
+        "Start from a folder that has no torch_npu of its own, and import torch before anything else.",
+        ("'torch_npu' has no attribute '_autoload'",),
+        replaces="operator-not-in-torch-npu",
+    ),
+    KnownError(
         "cuda-torch",
         "This torch is built for another accelerator, such as CUDA.",
         "Install the CPU build of the same torch version: torch_npu adds the NPU to it.",

@@ -1,11 +1,22 @@
 """Errors that npu_compat's own emulator and stand-ins raise."""
 
+import re
+
 from npu_compat.core.extras import INSTALL_VIDEO
 from npu_compat.diagnosis.errors.known.entry import ECHO, HARMLESS, KnownError
+from npu_compat.diagnosis.errors.own_messages import stand_in_message
 
 _MESSAGE = r"(?:Error|Exception): ([^\r\n]{1,1500}?)\.?\s*$"
 # An error that only passes through our code, such as a lost rank, has no raise statement in its last frame.
 _RAISED_THERE = r"[\r\n][^\r\n]*\braise\b"
+_MESSAGE_OR_TYPE = r"(?:Error|Exception): ([^\r\n]{1,1500}?)\.?\s*$|(\w+Error):?\s*$"
+_CHANGE_THE_CALL = "Change the argument or drop the option that the message names."
+
+
+def _message_or_type(ending: str) -> list[str]:
+    found = re.search(_MESSAGE_OR_TYPE, ending)
+    return [found[1] or found[2]] if found else []
+
 
 ERRORS = (
     KnownError(
@@ -20,13 +31,25 @@ ERRORS = (
     KnownError(
         "stand-in-refused",
         "npu_compat's stand-in for a CUDA package refused a call: {}.",
-        "Change the argument or drop the option that the message names. The frame above the stand-in's is the caller.",
-        ("npu_compat/standins/", "npu_compat's "),
-        only_if=rf"(?s){_RAISED_THERE}.*{_MESSAGE}|(?=(?:Error|Exception): .*npu_compat's ){_MESSAGE}",
+        f"{_CHANGE_THE_CALL} The frame above the stand-in's is the caller.",
+        ("npu_compat/standins/", "npu_compat/kernels/", "npu_compat's ", "Error: npu_compat does not support "),
+        only_if=rf"(?s){_RAISED_THERE}.*(?:{_MESSAGE_OR_TYPE})|"
+        rf"(?=(?:Error|Exception): .*npu_compat(?:'s| does) ){_MESSAGE}",
         unless=HARMLESS,
         reads_traceback=True,
         vagueness=ECHO,
-        detail=_MESSAGE,
+        detail=_message_or_type,
+    ),
+    KnownError(
+        "stand-in-message",
+        "npu_compat's stand-in for a CUDA package may have refused a call, since it has this message: {}.",
+        f"{_CHANGE_THE_CALL} The whole traceback would show the caller.",
+        ("Error: ",),
+        unless=f'File "|{HARMLESS}',
+        reads_traceback=True,
+        vagueness=ECHO + 1,
+        detail=stand_in_message,
+        needs_detail=True,
     ),
     KnownError(
         "video-needs-pyav",
@@ -70,8 +93,7 @@ ERRORS = (
         "The emulated card refused a call: {}.",
         "Change the argument that the message names. The emulator follows CANN's rules, so a card would refuse it too.",
         ("npu_compat/emulator/guest/", "Emulated CANN: "),
-        only_if=f"Emulated CANN: |{_MESSAGE}",
-        unless="DataLoader worker|KeyboardInterrupt",
+        only_if=f"(?s)Emulated CANN: |{_RAISED_THERE}.*{_MESSAGE}",
         reads_traceback=True,
         vagueness=ECHO,
         detail=r"(?:Emulated CANN|Error): ([^\r\n]{1,300}?)\.?\s*$",
