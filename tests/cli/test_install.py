@@ -239,6 +239,14 @@ def test_triton_is_installed_for_a_checkout_unless_triton_ascend_is_there(machin
     assert ("triton" in machine.install("-r", "requirements.txt")[0]) != has_ascends
 
 
+@pytest.mark.parametrize(("source", "is_installed"), [("import triton", True), ("def fast(): import triton", False)])
+def test_triton_is_installed_for_a_dependency_that_imports_it_undeclared(machine, source, is_installed):
+    machine.offers("norms", "1", source=source)
+    machine.offers("layers", "1", "norms")
+    machine.offers("model", "1", "layers")
+    assert ("triton" in machine.install("model")[0]) == is_installed
+
+
 def test_an_optional_triton_stays_out_when_the_command_is_repeated(machine):
     machine.offers("model", "1", "triton", source="try: import triton\nexcept ImportError: pass")
     assert [machine.install("model")[0] for _ in range(2)] == [{"model": "1"}, {}]

@@ -157,6 +157,9 @@ class _Hooks:
         packages = [each for name, each in resolved.requirements.items() if each.user_supplied or name in requests]
         installed = [name for name in requests if name and name not in resolved.requirements]
         is_needed = triton.is_needed([*self._project_folders, *self._files_of(packages)], installed)
+        dependencies = [each for each in resolved.requirements.values() if each not in packages]
+        if not is_needed and triton.stops_an_import(self._files_of(dependencies)):
+            is_needed = True
         if not (requests or is_needed):
             return None
         parent, declared = next(iter(requests.items()), (None, None))
