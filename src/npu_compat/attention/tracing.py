@@ -22,10 +22,11 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
 def never_traced(function: _Function) -> _Function:
     """As ``torch.compiler.disable``, which imports the whole compiler as soon as it decorates anything."""
+    disabled = compiler.disabled(function)
 
     @signatures.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     return cast(_Function, run)
 
@@ -43,11 +44,12 @@ def is_tracing_one_graph() -> bool:
 
 def traced_only_in_one_graph(function: _Function) -> _Function:
     """Breaks the graph around a function, unless one graph is needed. The function then takes a traceable route."""
+    disabled = compiler.disabled(function)
 
     @signatures.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         breaks = torch.compiler.is_compiling() and not is_tracing_one_graph()
-        return (torch.compiler.disable(function) if breaks else function)(*args, **kwargs)
+        return (disabled if breaks else function)(*args, **kwargs)
 
     return cast(_Function, run)
 
@@ -68,6 +70,7 @@ def one_operator(describe: Callable[..., tuple[Any, bool]]) -> Callable[[_Functi
     def decorate(function: _Function) -> _Function:
         name = f"{function.__module__}.{function.__qualname__}"
         _FUNCTIONS[name] = function, describe
+        disabled = compiler.disabled(function)
 
         @signatures.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -75,7 +78,7 @@ def one_operator(describe: Callable[..., tuple[Any, bool]]) -> Callable[[_Functi
                 return function(*args, **kwargs)
             if _needs_one_graph(torch.is_grad_enabled()):
                 return _call(name, args, kwargs)
-            return torch.compiler.disable(function)(*args, **kwargs)
+            return disabled(*args, **kwargs)
 
         return cast(_Function, run)
 

@@ -18,6 +18,14 @@ def constant(function: _Function) -> _Function:
     return function
 
 
+def disabled(function: _Function) -> _Function:
+    """As ``torch.compiler.disable``, but the compiler is imported only by the first call.
+
+    Disabling a function anew in each call would make dynamo compile the caller again each time.
+    """
+    return cast(_Function, torch._disable_dynamo(function))
+
+
 def cached_constant(function: _Function) -> _Function:
     """As ``functools.cache``, which dynamo would warn of and then trace through."""
     cached = functools.cache(function)

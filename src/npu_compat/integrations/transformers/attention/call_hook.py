@@ -19,16 +19,19 @@ from npu_compat.torch_internals import compiler
 
 
 def install(edits: Edits, model_class: Any) -> None:
+    # A bound method would be a new object in each call, for which dynamo compiles the code after a graph break again.
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(model_class, self).__call__(*args, **kwargs)
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        run = super(model_class, self).__call__
         if not model_call.is_recorded(self):
-            return run(*args, **kwargs)
+            return run(self, *args, **kwargs)
         given = _by_name(self, args, kwargs)
         if tracing.is_tracing_one_graph():
             return _in_one_graph(ModelCall(self, given, TRACED[-1] if TRACED else None), run, args, kwargs)
         call = ModelCall(self, given, model_call.current())
         _check_static_cache(self, given.get("past_key_values"))
-        output = model_call.within(call, run, *args, **kwargs)
+        output = model_call.within(call, run, self, *args, **kwargs)
         call.keep_for_recomputation(output)
         mixing.check(call)
         return output
@@ -79,7 +82,7 @@ def _in_one_graph(call: ModelCall, run: Callable[..., Any], args: tuple[Any, ...
                 kwargs[name] = kwargs[name] + zero
     TRACED.append(call)
     try:
-        return run(*args, **kwargs)
+        return run(call.model, *args, **kwargs)
     finally:
         TRACED.pop()
 

@@ -20,6 +20,7 @@ from npu_compat.attention import host_copies, tracing
 from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import FULL
 from npu_compat.core.edits import Edits
+from npu_compat.core.library_releases import predates
 from npu_compat.integrations.transformers.attention import FLASH, FUSED
 from npu_compat.integrations.transformers.attention.packing import Packing, samples
 from npu_compat.torch_internals import recomputation, torch_private
@@ -30,6 +31,8 @@ ASKED_FOR_FUSED = "_npu_compat_asked_for_fused"
 _ASKS_FOR_BOUNDARIES = "_npu_compat_asks_for_boundaries"
 _KEYWORDS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "attention_mask")
 _CROSS_ATTENTION = ("encoder_hidden_states", "cross_attention_states")
+# Compat: torch < 2.7. Its dynamo can trace neither `is` nor `type` on a config.
+_CONFIGS_HAVE_NO_TRACED_IDENTITY = predates("torch", (2, 7))
 
 
 class _Thread(threading.local):
@@ -61,7 +64,7 @@ class ModelCall:
         positions = self.arguments.get("position_ids")
         if isinstance(positions, Tensor) and positions.ndim == 3 and positions.shape[0] == 4:
             self.arguments["position_ids"] = positions[0]  # Multimodal rotary puts the text's positions first.
-        if outer is not None and outer.model.config is model.config and not outer.has_cross_attention:
+        if outer is not None and _share_a_config(outer.model, model) and not outer.has_cross_attention:
             self.arguments = {**outer.arguments, **self.arguments}
         inputs = [given.get("input_ids"), given.get("inputs_embeds"), given.get("first")]
         sizes = [each.shape for each in inputs if isinstance(each, Tensor) and each.ndim > 1]
@@ -147,6 +150,12 @@ class ModelCall:
             self.outer.note_packed_recurrence()
 
 
+def _share_a_config(outer: Any, inner: Any) -> bool:
+    if _CONFIGS_HAVE_NO_TRACED_IDENTITY and tracing.is_tracing_one_graph():
+        return bool(outer.config.model_type == inner.config.model_type)
+    return outer.config is inner.config
+
+
 def is_fused(model: Any) -> bool:
     return getattr(getattr(model, "config", None), "_attn_implementation", None) in (FUSED, FLASH)
 
@@ -157,7 +166,7 @@ def is_recorded(model: Any) -> bool:
 
 
 def asks_for_boundaries(config: object) -> bool:
-    return getattr(type(config), _ASKS_FOR_BOUNDARIES, False)
+    return getattr(config, _ASKS_FOR_BOUNDARIES, False)
 
 
 def serve_recurrent_layers(edits: Edits, modeling: ModuleType) -> None:
