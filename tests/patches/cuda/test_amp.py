@@ -202,7 +202,8 @@ def test_the_tf32_switches_set_hf32():
     torch.set_float32_matmul_precision("high")
     assert hf32() == (True, True)
     torch.backends.cuda.matmul.allow_tf32 = False
-    assert hf32() == (True, False) and torch.cuda.is_tf32_supported()
+    assert hf32() == (True, False)
+    assert torch.__version__ < "2.7" or torch.cuda.is_tf32_supported()
 
 
 def test_tf32_switches_wait_for_the_card_and_yield_to_its_own():
@@ -224,6 +225,7 @@ def test_tf32_switches_wait_for_the_card_and_yield_to_its_own():
     """)
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "register_autocast"), reason="this torch has no register_autocast")
 @pytest.mark.parametrize("way", ["name", "method"])
 def test_a_custom_operators_autocast_rule_for_cuda_holds(way):
     @torch.library.custom_op(f"npu_compat_test::cast_by_{way}", mutates_args=())

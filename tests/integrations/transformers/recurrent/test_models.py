@@ -19,6 +19,8 @@ from tiny_transformers import IS_VERSION_4, padding, positions, same_generation,
 
 each_family = pytest.mark.parametrize("family", OPTIONS)
 LENGTHS = [2, 9, 1, 6]
+# Compat: torch < 2.6. There transformers 4 leaves the samples out of its mask, on CUDA too.
+packs_under_sdpa = pytest.mark.skipif(torch.__version__ < "2.6", reason="sdpa's mask does not part samples")
 
 
 def apart(model, lengths=LENGTHS):
@@ -36,6 +38,7 @@ def test_positions_alone_keep_samples_apart(family):
     assert not [entry for entry in routes.snapshot()["fallbacks"] if entry["kind"] == "wrong"]
 
 
+@packs_under_sdpa
 @pytest.mark.parametrize("family", ["Qwen3Next", "Lfm2"])
 def test_under_sdpa_the_recurrent_layers_do_as_attention_does(family):
     eager, ours = hybrid_twins(family, "sdpa")
@@ -59,6 +62,7 @@ def test_generation_from_a_padded_batch(family):
     same_generation(*hybrid_twins(family, "npu_fused"), 3, input_ids=text(2, 5) * mask, attention_mask=mask)
 
 
+@packs_under_sdpa
 @pytest.mark.parametrize("way", ["own", "own, reentrant", *CheckpointImpl])
 def test_each_batch_is_recomputed_with_its_own_samples(way):
     eager, ours = hybrid_twins("Qwen3Next", "sdpa")
@@ -84,7 +88,7 @@ def test_a_hook_on_a_part_of_the_layer_runs_once_in_training(part):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("name", ["sdpa", "flash_attention_2"])
+@pytest.mark.parametrize("name", [pytest.param("sdpa", marks=packs_under_sdpa), "flash_attention_2"])
 def test_a_base_model_that_is_called_by_its_forward(name):
     eager, ours = hybrid_twins("Qwen3Next", name)
     ours.train().gradient_checkpointing_enable()
@@ -110,6 +114,7 @@ def test_packed_samples_with_an_adapter_on_jambas_dt_proj():
     same_outputs_and_gradients(eager, fused, apart(eager), together(fused))
 
 
+@packs_under_sdpa
 def test_a_model_that_is_split_over_two_cards():
     import accelerate
 
