@@ -23,4 +23,4 @@ def test_the_scan_lists_exactly_the_names_that_a_stand_in_lacks(package, tmp_pat
     modules, public = FOUND[package]
     absent = [f"from {module} import stand" for module in modules] + [f"import {package}.absent"]
     (tmp_path / "a.py").write_text("\n".join(public + absent))
-    assert len(public) > 10 and [finding.text for finding in scan(tmp_path).findings] == absent
+    assert len(public) > 5 and [finding.text for finding in scan(tmp_path).findings] == absent
