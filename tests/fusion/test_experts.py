@@ -330,6 +330,24 @@ def test_the_tokens_and_routing_weights_may_be_written_to_afterwards():
     assert on_both(program, SkipsIdle())
 
 
+def test_weights_that_autocast_has_copied_may_be_updated_before_backward():
+    def gradient(device):
+        layer = Layer().to(device)
+        for _ in range(2):
+            x, chosen, share = (each.to(device) for each in inputs(6))
+            with torch.autocast(device, torch.bfloat16):
+                out = layer(x.requires_grad_(), chosen, share)
+            with torch.no_grad():
+                torch._foreach_neg_(list(layer.parameters()))
+            counters().reset()
+            [of_x] = torch.autograd.grad(out.square().sum(), x)
+        return of_x
+
+    expected, actual = gradient("cpu"), gradient("cuda")
+    assert counters().calls["npu_grouped_matmul"]
+    close(actual, expected, 0.1)
+
+
 @pytest.mark.parametrize(("owner", "name"), [(F, "linear"), (nn.Linear, "forward"), (F, "silu")])
 def test_a_patched_function_is_called(owner, name, monkeypatch):
     layer, original = SkipsIdle(), getattr(owner, name)

@@ -177,6 +177,7 @@ def _operands(weights: Sequence[Tensor], dtype: torch.dtype, for_gradient: bool)
 class _GroupedLinear(torch.autograd.Function):
     """torch_npu has no gradient for the grouped matmul. A stacked copy of the weights is not kept for backward.
 
+    A cast copy is kept, as autocast keeps its own, so that a program may update the weights before backward.
     With `for_gradient`, the weights are transposed. This function and `_GroupedOuter` are each other's gradients.
     """
 
@@ -194,15 +195,20 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         rows, counts, is_unused, ctx.host_counts, ctx.for_gradient, *weights = inputs
+        ctx.uncast_weights = None
+        if weights[0].dtype != rows.dtype:
+            ctx.uncast_weights, weights = weights, list(_operands(weights, rows.dtype, for_gradient=False))
         ctx.save_for_backward(rows, counts, is_unused, *weights)
-        return _GroupedLinear.compute(*inputs)
+        return _GroupedLinear.compute(*inputs[:5], *weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, counts, is_unused, *weights = ctx.saved_tensors
+        rows, counts, is_unused, *saved = ctx.saved_tensors
+        weights = ctx.uncast_weights or saved
         of_rows, grad = None, grad.contiguous()
         if ctx.needs_input_grad[0]:
-            of_rows = _call(_GroupedLinear, grad, counts, is_unused, ctx.host_counts, not ctx.for_gradient, *weights)
+            factors = weights if torch.is_grad_enabled() else saved  # A second derivative must reach the weights.
+            of_rows = _call(_GroupedLinear, grad, counts, is_unused, ctx.host_counts, not ctx.for_gradient, *factors)
         if not any(ctx.needs_input_grad[5:]):
             return of_rows, *[None] * (4 + len(weights))
         # A gradient in its parameter's own layout is kept as it is, and any other is copied.

@@ -126,6 +126,8 @@ def _registered_experts(default_gate: Any, module: Any, x: Tensor, indices: Tens
     rows = routing.linear(rows.to(down.dtype), down, biases[1])
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, routing.expert_of_each_row().long())
+    if torch.is_grad_enabled():
+        probs = probs.clone()  # transformers saves only a sorted copy, so the caller may still write to its own.
     return routing.combine(rows, probs).to(x.dtype)
 
 
