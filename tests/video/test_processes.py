@@ -195,3 +195,18 @@ def test_only_the_frames_asked_for_are_allocated(large):
     finally:
         tracemalloc.stop()
     assert frames.untyped_storage().nbytes() == frames.numel() <= peak < 1.5 * frames.numel()
+
+
+def test_a_decoder_is_dropped_or_left_at_exit_while_its_threads_write_logs():
+    """torchvision makes PyAV log through Python, so each message of a decoding thread needs the GIL."""
+    source = f"""
+        import av.logging, logging
+        from npu_compat.video.source import source_of
+        from npu_compat.video.track import Track
+        av.logging.set_level(av.logging.TRACE)
+        logging.disable()
+        for _ in range(20):
+            frames = Track(source_of({str(clip("plain.mp4"))!r}), "video", None, threads=8).frames()
+            next(frames)
+    """
+    python(source, timeout=60)

@@ -33,6 +33,7 @@ class OwnsThreads:
     """Holds FFmpeg objects that may have worker threads.
 
     A fork has the objects but not the threads, and freeing them there would wait for ever. So a fork never frees them.
+    Nor does an exiting interpreter, which stops any thread that asks for the GIL to write a log.
     """
 
     def __init__(self) -> None:
@@ -49,9 +50,9 @@ class OwnsThreads:
         keep: Any = ctypes.pythonapi.Py_IncRef,
         as_pointer: Any = ctypes.py_object,
     ) -> None:
-        if self._pid != getpid():
+        if self._pid != getpid() or is_exiting():
             keep(as_pointer(dict(vars(self))))
-        elif not is_exiting():  # At exit, the functions that release() calls may be gone already.
+        else:
             self.release()
 
 
