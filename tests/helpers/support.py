@@ -27,6 +27,13 @@ def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
+def registered_patches():
+    """The patches that stand at each operator and dispatch key, oldest first."""
+    from npu_compat.torch_internals import registry
+
+    return {place: [link.owner for link in slot.links] for place, slot in registry._slots.items()}
+
+
 def _without(environment, variable, *fragments):
     entries = environment.pop(variable, "").split(os.pathsep)
     if kept := [entry for entry in entries if entry and not any(part in entry for part in fragments)]:

@@ -15,6 +15,7 @@ import npu_compat
 from npu_compat import catalog
 from npu_compat.core.edits import Edits
 from npu_compat.torch_internals import registry
+from support import registered_patches
 
 PROBES = {}
 
@@ -129,7 +130,7 @@ npu_compat.activate()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 torch.ones(1, device="cuda")
 operators = {name: operators_of(name) for name in PROBES}
-before = registry.owners()
+before = registered_patches()
 unprobed = {name for name, _ in before} & set().union(*operators.values())
 assert not unprobed, f"add a probe for the patches that register {sorted(unprobed)}"
 pairs = [pair for pair in itertools.combinations(PROBES, 2) if operators[pair[0]] & operators[pair[1]]]
@@ -140,5 +141,5 @@ for pair in pairs:
         applied[0].undo()
         PROBES[second]()
         applied[1].undo()
-        assert registry.owners() == before, pair
+        assert registered_patches() == before, pair
 print(json.dumps(pairs))

@@ -21,5 +21,5 @@ def is_on_fusing_card(tensor: torch.Tensor) -> bool:
 
 @compiler.cached_constant
 def takes(operator: str, argument: str) -> bool:
-    arguments = dispatcher.arguments_of(f"npu::{operator}") if hasattr(torch.ops.npu, operator) else ()
-    return any(each.name == argument for each in arguments)
+    found = dispatcher.find(f"npu::{operator}")
+    return found is not None and argument in dispatcher.argument_names(found)

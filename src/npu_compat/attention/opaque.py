@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -64,16 +63,9 @@ def _as_list(results: Any) -> list[Tensor]:
     return [results] if isinstance(results, Tensor) else list(results)
 
 
-@contextlib.contextmanager
-def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
-    with generators.borrowed(device) as generator:
-        generator.manual_seed(int(seed))
-        yield
-
-
 def _run(number: int, tensors: Sequence[Tensor], sizes: Sequence[int], seed: Tensor | None) -> list[Tensor]:
     host_copies.invalidate_all()  # Compiled code refills its buffers without counting a version.
-    with contextlib.nullcontext() if seed is None else _seeded(seed, tensors[0].device):
+    with generators.drawing_from(tensors[0].device, None if seed is None else int(seed)):
         return _as_list(_CALLS[number].run(_CALLS[number].function, tensors, sizes))
 
 

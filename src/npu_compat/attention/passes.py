@@ -6,9 +6,8 @@ log-sum-exp to each block's backward pass, which must yield that block's share o
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -112,7 +111,7 @@ class Passes(NamedTuple):
         if self.bias is not None and self.bias.requires_grad:
             leaves.append(self.bias.detach().requires_grad_())
             passes = self._replace(bias=leaves[-1])
-        with _drawing_from(q.device, random_state if self.scoring.dropout else None):
+        with generators.drawing_from(q.device, random_state if self.scoring.dropout else None):
             own_out, own_lse = passes._attend(q, k, v)
         without_dropout = passes._replace(scoring=self.scoring._replace(dropout=0.0))
 
@@ -125,16 +124,6 @@ class Passes(NamedTuple):
             lse_grad = share * (grad * (own_out.to(share.dtype) - out)).sum(-1).mT
             out_grad = (grad * share.mT[..., None]).to(grad.dtype)
         return list(torch.autograd.grad((own_out, own_lse), leaves, (out_grad, lse_grad)))
-
-
-@contextlib.contextmanager
-def _drawing_from(device: torch.device, state: Tensor | None) -> Iterator[None]:
-    if state is None:
-        yield
-        return
-    with generators.borrowed(device) as generator:
-        generator.set_state(state.cpu().view(torch.uint8))
-        yield
 
 
 def with_gradient(lse: Tensor, q: Tensor, k: Tensor, scale: float, attend: Callable[..., Tensor]) -> Tensor:

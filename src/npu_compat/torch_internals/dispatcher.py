@@ -81,12 +81,6 @@ def tensor_places(operator: Any) -> list[int]:
     return [place for place, argument in enumerate(operator._schema.arguments) if str(argument.type) == "Tensor"]
 
 
-def arguments_of(operator: str) -> list[Any]:
-    """The schema's arguments of ``namespace::name`` or ``namespace::name.overload``."""
-    name, _, overload = operator.partition(".")
-    return list(_C._get_schema(name, overload).arguments)
-
-
 def with_tensors(operator: Any, args: tuple[Any, ...]) -> Iterator[Any]:
     """In copysign(x, -1.0) the number reaches a Python kernel as it is, but the next kernel wants a tensor."""
     beside = next((value for value in args if isinstance(value, torch.Tensor)), None)

@@ -14,11 +14,21 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 @contextlib.contextmanager
-def borrowed(device: torch.device) -> Iterator[torch.Generator]:
-    """Yields the default generator for the caller to seed or set, and restores its state afterwards."""
+def drawing_from(device: torch.device, start: int | torch.Tensor | None) -> Iterator[None]:
+    """The block draws from a seed or a saved state, and the default generator then goes on as before.
+
+    With None, the block draws from the default generator as usual.
+    """
+    if start is None:
+        yield
+        return
     generator = default_generator(device)
     state = generator.get_state()
     try:
-        yield generator
+        if isinstance(start, int):
+            generator.manual_seed(start)
+        else:
+            generator.set_state(start.cpu().view(torch.uint8))
+        yield
     finally:
         generator.set_state(state)

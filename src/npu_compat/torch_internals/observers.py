@@ -57,10 +57,9 @@ class CallObserver(TorchDispatchMode):
         if _C._len_torch_dispatch_stack() or not isinstance(operator, torch._ops.OpOverload):
             return operator(*args, **kwargs or {})
         if any(kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl for kind in types):
-            return (
-                NotImplemented  # A subclass such as DTensor goes first, and its calls on plain tensors come back here.
-            )
-        names = (argument.name for argument in operator._schema.arguments)
+            # A subclass such as DTensor goes first, and its calls on plain tensors come back here.
+            return NotImplemented
+        names = dispatcher.argument_names(operator)
         return self._run(OperatorCall(operator, dict(zip(names, args, strict=False), **kwargs or {})))
 
 

@@ -187,11 +187,6 @@ def generic_kernel(operator: Any, key: str) -> Kernel | None:
     return None
 
 
-def owners() -> dict[tuple[str, str], list[Edits]]:
-    """The patches that stand at each operator and key, oldest first."""
-    return {place: [link.owner for link in slot.links] for place, slot in _slots.items()}
-
-
 def _has_our_kernel(slot: _Slot) -> bool:
     return any(not link.is_handler for link in slot.links)
 

@@ -14,8 +14,7 @@ import npu_compat
 from npu_compat.ascend import rules
 from npu_compat.core.routes import FallbackWarning
 from npu_compat.patches.operators import rare_tensors
-from npu_compat.torch_internals import registry
-from support import on_card, python
+from support import on_card, python, registered_patches
 
 pytestmark = pytest.mark.filterwarnings("ignore:npu_compat")
 
@@ -114,13 +113,13 @@ def test_casts_keep_every_digit():
 def test_ordinary_tensors_on_the_card_switch_on_no_guard():
     weight = torch.ones(2, device="cuda", requires_grad=True)
     weight.int()  # GradScaler keeps a count in int32.
-    before = registry.owners()
+    before = registered_patches()
     mean = torch.tensor(np.mean([1.0, 2.0]))
     torch.ones(2, 2, dtype=torch.double) * 1j, weight * mean, torch.where(weight > 0, weight, mean)
     scaler = torch.amp.GradScaler("cuda")
     scaler.scale(weight.sum()).backward()
     scaler.step(torch.optim.AdamW([weight]))
-    assert registry.owners() == before
+    assert registered_patches() == before
     assert not any(name in ("aten::mm", "aten::matmul", "aten::tanh") for name, _ in before)
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from npu_compat.torch_internals import registry
-from support import close, on_card, python
+from support import close, on_card, python, registered_patches
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -71,7 +71,7 @@ def test_transforms_give_the_derivatives_of_the_cpu(name):
 
     for actual, expected in zip(derivatives(x.cuda(), tangent.cuda()), derivatives(x, tangent), strict=True):
         close(actual, expected)
-    assert ("aten::softmax.int", registry.AUTOGRAD) not in registry.owners()
+    assert ("aten::softmax.int", registry.AUTOGRAD) not in registered_patches()
 
 
 def test_tangents_are_kept_when_the_first_use_of_a_card_is_inside_the_transform():
@@ -90,7 +90,7 @@ def test_compiled_code_keeps_tangents(fresh_compiler, backend):
         return torch.func.jvp(lambda x: x.repeat_interleave(2) + x.sum(), (x,), (x,))[1]
 
     close(torch.compile(tangent, backend=backend)(torch.ones(2, device="cuda")), tangent(torch.ones(2)))
-    assert ("aten::softmax.int", registry.AUTOGRAD) not in registry.owners()
+    assert ("aten::softmax.int", registry.AUTOGRAD) not in registered_patches()
 
 
 def test_an_exported_program_that_names_cuda():

@@ -207,11 +207,7 @@ def in_order_of(q: Tensor, out: Tensor) -> Tensor:
 def cast_once(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if needs_gradient(mask) or not can_read_values(mask):
         return mask.to(dtype)
-    return host_copies.once(_unexpanded(mask), _cast, dtype).expand(mask.shape)
-
-
-def _cast(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return mask.to(dtype)
+    return host_copies.once(_unexpanded(mask), Tensor.to, dtype).expand(mask.shape)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gzip
 import json
 import os
@@ -121,8 +122,8 @@ def apply(edits: Edits) -> None:
     base = torch.profiler.profiler._KinetoProfile
     prepare_on_cpu = base.prepare_trace
     edits.wrap_with(base, "__init__", _init)
-    edits.wrap(base, "prepare_trace", _prepare_trace)
-    edits.wrap(base, "start_trace", lambda original: _start_trace(original, prepare_on_cpu))
+    edits.wrap_with(base, "prepare_trace", _prepare_trace)
+    edits.wrap_with(base, "start_trace", functools.partial(_start_trace, prepare_on_cpu))
     for name in vars(_Recording):
         if not name.startswith("_") and name != "start":
             edits.wrap_with(base, name, _served_by_the_recording)
@@ -137,22 +138,20 @@ def _init(original: Callable[..., None], self: Any, *, activities: Any = None, *
     original(self, activities=[ProfilerActivity.CPU] if self._wants_card else activities, **options)
 
 
-def _prepare_trace(original: Callable[[Any], None]) -> Callable[[Any], None]:
-    return lambda self: None if getattr(self, "_wants_card", False) else original(self)
-
-
-def _start_trace(original: Callable[[Any], None], prepare_on_cpu: Callable[[Any], None]) -> Callable[[Any], None]:
-    def start_trace(self: Any) -> None:
-        if getattr(self, "_wants_card", False):
-            self._recording = _Recording(self)
-            if self._recording.start():
-                return
-            routes.fallback("cpu", "profiler", "torch_npu's profiler did not start, so only the CPU is profiled.")
-            self._wants_card, self._recording = False, None
-            prepare_on_cpu(self)
+def _prepare_trace(original: Callable[[Any], None], self: Any) -> None:
+    if not getattr(self, "_wants_card", False):
         original(self)
 
-    return start_trace
+
+def _start_trace(prepare_on_cpu: Callable[[Any], None], original: Callable[[Any], None], self: Any) -> None:
+    if getattr(self, "_wants_card", False):
+        self._recording = _Recording(self)
+        if self._recording.start():
+            return
+        routes.fallback("cpu", "profiler", "torch_npu's profiler did not start, so only the CPU is profiled.")
+        self._wants_card, self._recording = False, None
+        prepare_on_cpu(self)
+    original(self)
 
 
 def _served_by_the_recording(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

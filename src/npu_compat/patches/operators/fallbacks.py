@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -282,21 +281,12 @@ def on_cpu(call: OperatorCall, dtype: torch.dtype | None) -> Any:
     why = f"the NPU has no {what} kernel for {family}, so that and other such operators run on the CPU."
     routes.fallback("cpu", what, why)
     replaced = {"device": torch.device("cpu"), "generator": None}
-    with _drawing_from(call, card):
+    seed = None
+    if torch.Tag.nondeterministic_seeded in call.operator.tags:  # On the CPU it still follows the card's generator.
+        seed = int(torch.randint(2**31 - 1, (), device=card, generator=call.arguments.get("generator")))
+    with generators.drawing_from(torch.device("cpu"), seed):
         outcome = rerun(call, Tensor.cpu, **{name: replaced[name] for name in replaced.keys() & call.arguments.keys()})
     return finish(call, outcome, lambda tensor: tensor.to(card))
-
-
-@contextlib.contextmanager
-def _drawing_from(call: OperatorCall, card: Any) -> Iterator[None]:
-    """A random operator on the CPU still follows the card's generator, and leaves the CPU's as it was."""
-    if torch.Tag.nondeterministic_seeded not in call.operator.tags:
-        yield
-        return
-    seed = torch.randint(2**31 - 1, (), device=card, generator=call.arguments.get("generator"))
-    with generators.borrowed(torch.device("cpu")) as generator:
-        generator.manual_seed(int(seed))
-        yield
 
 
 # Each row is a way, the operators that it serves (None for all), and a test of the operator's rules and the dtype.
@@ -312,9 +302,5 @@ _WAYS: tuple[tuple[Way, Collection[str] | None, Callable[[rules.OperatorRules, t
     (_product_by_parts, [*_TWO_FACTORS, *_ADDED_PRODUCTS], lambda own, dtype: dtype is torch.complex64),
     (_widened, _KEEP_THE_RANGE, _wider),
     (_widened, None, lambda own, dtype: not _is_integer(dtype) and _wider(own, dtype)),
-    (
-        _as_bits,
-        MOVERS,
-        _has_bits,
-    ),
+    (_as_bits, MOVERS, _has_bits),
 )
