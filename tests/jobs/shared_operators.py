@@ -1,6 +1,6 @@
 """Applies each pair of patches that shares an operator in both orders, and checks both. It prints the pairs."""
 
-import importlib
+import importlib.util
 import itertools
 import json
 import os
@@ -106,6 +106,39 @@ def boundaries_that_a_collective_refills():
     assert flash_attn_varlen_func(q, q, q, bounds, bounds, 5, 5).isfinite().all()
 
 
+@probe("run-report-operators")
+def operator_that_only_the_cpu_has():
+    def count():
+        return sum(each["count"] for each in npu_compat.report()["fallbacks"] if each["what"] == "aten::lgamma.out")
+
+    before = count()
+    agree(torch.lgamma, torch.rand(3))
+    assert count() == before + 1
+
+
+if importlib.util.find_spec("bitsandbytes"):
+    importlib.import_module("bitsandbytes")  # Its patch needs its operators.
+
+    @probe("bitsandbytes-8bit-update")
+    def search_in_a_short_table():
+        agree(torch.bucketize, torch.rand(4096), torch.linspace(0, 1, 7))
+
+
+if importlib.util.find_spec("torchvision"):
+    import torchvision
+
+    @probe("torchvision-operators")
+    def boxes():
+        corners = torch.tensor([[0.0, 0, 4, 4], [0.5, 0, 4, 4], [3, 3.5, 7, 7]])
+        kept = torchvision.ops.nms(corners.half().cuda(), torch.tensor([0.5, 1, 0.25]).half().cuda(), 0.5)
+        assert kept.tolist() == [1, 2]
+
+    @probe("torchvision-jpeg")
+    def jpeg():
+        file = torchvision.io.encode_jpeg(torch.zeros(3, 8, 8, dtype=torch.uint8).cuda())
+        assert not torchvision.io.decode_jpeg(file.cpu(), device="cuda").is_cpu
+
+
 def apply(name):
     patch = next(patch for patch in catalog.PATCHES if patch.name == name)
     module, _, function = patch.function.partition(":")
@@ -127,6 +160,7 @@ warnings.simplefilter("ignore")
 os.environ.update(NPU_COMPAT_DISABLE=",".join(PROBES), GLOO_SOCKET_IFNAME="lo")
 npu_compat.deactivate()
 npu_compat.activate()
+os.environ["NPU_COMPAT_REPORT"] = os.devnull  # Its patch is skipped without this variable.
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 torch.ones(1, device="cuda")
 operators = {name: operators_of(name) for name in PROBES}
