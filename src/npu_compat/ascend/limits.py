@@ -19,7 +19,8 @@ DECODE_HEADS_IN_A_GROUP = 64
 DECODE_KEYS = 262_144
 DECODE_BATCH = 65_536
 
-# Beyond these, torch_npu's sdpa builds the score matrix (op-plugin's ScaledDotProductAttentionKernelNpuOpApi.cpp).
+# Beyond these, torch_npu's sdpa builds the score matrix.
+# https://github.com/Ascend/op-plugin/blob/517f2e7/op_plugin/ops/opapi/ScaledDotProductAttentionKernelNpuOpApi.cpp#L29
 SDPA_HEAD_SIZE = 512
 SDPA_FLOAT32_ALIGNMENT = 4
 
@@ -28,5 +29,6 @@ HCCL_CONNECT_TIMEOUTS = range(120, 7200 + 1)
 HCCL_DEFAULT_EXEC_TIMEOUT = 1836
 HCCL_MAX_EXEC_TIMEOUT = 17340  # The limit of the first-generation 910. Later chips accept more.
 
-# torch_npu raises on these beside expandable_segments:True (parseArgs in its NPUCachingAllocator.cpp).
+# torch_npu raises on these beside expandable_segments:True.
+# https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/core/npu/NPUAllocatorConfig.cpp#L310
 NOT_WITH_EXPANDABLE_SEGMENTS = ("max_split_size_mb", "garbage_collection_threshold")

@@ -2,6 +2,7 @@
 
 accelerate picks torch_npu's GradScaler, which passes a `grad_scaler` argument that torch's fused optimizers do not
 take. Fused AdamW is Trainer's default, so ``fp16=True`` would fail at the first step.
+https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/npu/amp/grad_scaler.py#L380
 """
 
 import inspect

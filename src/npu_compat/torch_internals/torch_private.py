@@ -81,7 +81,7 @@ def default_device_type() -> str:
 
 def clear_default_device() -> None:
     torch.set_default_device(None)
-    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # In torch 2.8, get_default_device trips over the None left there.
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # Compat: torch < 2.10. get_default_device trips over the None there.
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
@@ -129,7 +129,7 @@ def work_from_future(future: Any) -> Any:
 
 
 def process_group(name: Any) -> Any:
-    """The group that a functional collective names. Newer ones may be handed the group itself."""
+    """The group that a functional collective names. In torch 2.13 it may be handed the group itself."""
     return _C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
 
 

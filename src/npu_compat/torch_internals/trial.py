@@ -28,6 +28,7 @@ from npu_compat.torch_internals import capture
 
 # After these errors the card cannot be trusted. The words are those of torch_npu's NPUQueue.cpp, and CANN's runtime
 # numbers its faults, such as an AI Core exception, from 507000.
+# https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/core/npu/NPUQueue.cpp#L323
 _FATAL = re.compile(
     r"The process exits for this inner error|UCE ERROR|ECC ERROR|FORCE STOP|SUSPECT \w+ ERROR|HCCS LINK ERROR"
     r"|HCCL OP RETRY FAILED|error code is:? ?507\d\d\d"
@@ -105,7 +106,7 @@ def _refusals() -> Iterator[None]:
     except Exception as error:
         if is_fatal(error):
             raise
-        # Up to torch_npu 2.9, running out of memory is a plain RuntimeError.
+        # Compat: torch < 2.10. In its torch_npu, running out of memory is a plain RuntimeError.
         is_short_of_memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
         raise RefusedError(summary(error), is_temporary=is_short_of_memory) from error
 

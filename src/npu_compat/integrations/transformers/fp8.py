@@ -30,10 +30,11 @@ _loading: ContextVar[_Loading | None] = ContextVar("npu_compat FP8 loading", def
 
 def dequantise_on_load(edits: Edits) -> None:
     modeling = sys.modules["transformers.modeling_utils"]
-    get_quantizer = require(modeling.__name__, "get_hf_quantizer", since=(4, 56))  # Older releases refuse FP8 loudly.
+    # Compat: transformers < 4.56. It lacks this function, and refuses an FP8 checkpoint with an error of its own.
+    get_quantizer = require(modeling.__name__, "get_hf_quantizer", since=(4, 56))
     edits.set_item(vars(modeling), "get_hf_quantizer", _without_fp8_quantiser(get_quantizer))
     for name, wrapper_of in (("from_pretrained", _tracked), ("_load_pretrained_model", _with_dequantised_weights)):
-        method = vars(modeling.PreTrainedModel)[name]  # Releases differ on classmethod or staticmethod.
+        method = vars(modeling.PreTrainedModel)[name]  # Compat: transformers < 5. There the second is a classmethod.
         wrapper = signatures.wraps(method.__func__)(wrapper_of(method.__func__))
         edits.set(modeling.PreTrainedModel, name, type(method)(wrapper))
 

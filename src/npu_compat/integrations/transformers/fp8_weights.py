@@ -104,7 +104,7 @@ def supply_state_dict(arguments: dict[str, Any], scheme: fp8.Scheme, name: str) 
         }
     # The files are withheld, since disk offloading would read the raw FP8 from them.
     arguments.update(state_dict=state, checkpoint_files=None)
-    if "sharded_metadata" in arguments:  # transformers 4 marks a given state dict by the file name "".
+    if "sharded_metadata" in arguments:  # Compat: transformers < 5. The file name "" marks a given state dict.
         arguments.update(sharded_metadata=None, checkpoint_files=[""])
 
 

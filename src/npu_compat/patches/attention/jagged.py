@@ -23,6 +23,7 @@ def apply(edits: Edits) -> None:
 
 def allow_constructors(edits: Edits) -> None:
     # Compat: torch < 2.9. Its torch_npu refuses every nested tensor, though jagged ones need only ordinary operators.
+    # https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/utils/npu_intercept.py#L109
     refusing = [name for name in ("nested_tensor", "as_nested_tensor") if _is_refusing(getattr(torch.nested, name))]
     if not refusing:
         raise Skip("this torch_npu does not refuse nested tensors")

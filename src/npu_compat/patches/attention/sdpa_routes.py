@@ -24,6 +24,7 @@ from npu_compat.torch_internals.modes import can_read_values, is_transformed
 # A mask of the keys alone is repeated for each query up to this many bytes. Beyond that, one read is cheaper.
 _REPEATED_MASK_BYTES = 1 << 22
 # Compat: torch < 2.13. Only from then on does torch_npu pass inner_precise=2, if there is more than one query.
+# https://github.com/Ascend/op-plugin/blob/517f2e7/op_plugin/ops/opapi/ScaledDotProductAttentionKernelNpuOpApi.cpp#L145
 _FIRST_TO_ZERO_MASKED_ROWS = (2, 13)
 _TOP_LEFT_CAUSAL_MODE = 2  # From npu_fusion_attention's manual.
 

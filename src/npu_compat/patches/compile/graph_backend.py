@@ -48,6 +48,7 @@ def apply(edits: Edits) -> None:
 @contextlib.contextmanager
 def _without_inductor() -> Iterator[None]:
     """The trees import torch_npu's inductor to read one setting. In 2.10 that import fails without Triton."""
+    # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/npu/_graph_tree.py#L1302
     is_absent = sys.modules.setdefault(_INDUCTOR, _DEFAULT_SETTINGS) is _DEFAULT_SETTINGS
     try:
         yield

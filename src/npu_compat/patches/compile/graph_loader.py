@@ -39,6 +39,7 @@ def _import_trees() -> None:
     no reference. So torch's trees are imported first, and given the reference that they are about to lose.
     """
     # Compat: torch < 2.13. That release of torch_npu has keys of its own.
+    # https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/npu/_graph_tree.py#L268
     for stashed in vars(importlib.import_module("torch._inductor.cudagraph_trees").local).values():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
     importlib.import_module(_TREES)

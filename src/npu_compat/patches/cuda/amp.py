@@ -18,6 +18,7 @@ def patch_autocast(edits: Edits) -> None:
     translate_parameters(edits, torch.autocast, "__init__", "device_type")
     translate_parameters(edits, torch.amp.autocast_mode, "_cast", "device_type")  # custom_fwd's cast_inputs
     # Compat: torch < 2.10. Its torch_npu does not list float32 as an autocast dtype, so autocast switches itself off.
+    # https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/npu/autocast_utils.py#L8
     edits.wrap(npu, "get_amp_supported_dtype", lambda original: lambda: [*dict.fromkeys([*original(), torch.float32])])
     get_dtype, set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
     wrappers: dict[str, Callable[[Any], Callable[..., Any]]] = {
@@ -57,6 +58,7 @@ def patch_loss_scaling(edits: Edits) -> None:
 def _honouring_the_loss_scale(original: Callable[..., None]) -> Callable[..., None]:
     """torch_npu's fused optimizers accept `grad_scale` and `found_inf`, and use neither."""
 
+    # https://github.com/Ascend/op-plugin/blob/517f2e7/op_plugin/ops/opapi/FusedAdamWKernelNpuOpApi.cpp#L34
     def step(params: Any, grads: Any, *args: Any, **kwargs: Any) -> None:
         if params and on_card(params[0]):
             scale, overflowed = kwargs.pop("grad_scale", None), kwargs.pop("found_inf", None)

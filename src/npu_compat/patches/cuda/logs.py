@@ -27,8 +27,9 @@ _UNACTIONABLE = {
 
 
 def hide_environment_values(edits: Edits) -> None:
-    """torch_npu replaces os.getenv by a function that logs each value at level INFO (its utils/patch_getenv.py)."""
+    """torch_npu replaces os.getenv by a function that logs each value at level INFO."""
 
+    # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/utils/patch_getenv.py#L35
     def is_harmless(record: logging.LogRecord) -> bool:
         return record.module != "patch_getenv"
 

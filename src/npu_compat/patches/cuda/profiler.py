@@ -29,6 +29,7 @@ _OPTIONS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with
 class _NpuProfile(torch_npu.profiler._KinetoProfile):  # type: ignore[misc, name-defined]
     def __del__(self) -> None:
         """Remove this profile's data. torch_npu's own __del__ removes the newest profile's instead."""
+        # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/profiler/profiler.py#L64
         folder = self.prof_if.prof_path
         if folder and os.path.basename(parent := os.path.dirname(folder)) == _SCRATCH_FOLDER:
             shutil.rmtree(folder, ignore_errors=True)

@@ -10,7 +10,8 @@ from torch_npu import npu
 
 from npu_compat.core.edits import Edits
 
-# torch_npu has two pools of streams, and any negative priority selects the urgent one (its NPUStream.cpp).
+# torch_npu has two pools of streams, and any negative priority selects the urgent one.
+# https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/core/npu/NPUStream.cpp#L506
 _LEAST, _GREATEST = 0, -1
 
 

@@ -1,4 +1,7 @@
-"""``channels_last``, which torch_npu refuses or ignores, as a permuted view of a contiguous tensor."""
+"""``channels_last``, which torch_npu refuses or ignores, as a permuted view of a contiguous tensor.
+
+https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/aten/common/ToKernelNpu.cpp#L72
+"""
 
 from __future__ import annotations
 

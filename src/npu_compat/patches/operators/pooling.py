@@ -50,6 +50,7 @@ def _into_outs(packet: Any, proceed: _Kernel, /, *args: Any, **outs: Tensor) -> 
     return finish(OperatorCall(packet.out, outs), (list(packet.default(*args)), None))
 
 
+# https://github.com/Ascend/op-plugin/blob/517f2e7/op_plugin/ops/opapi/MaxPool2dWithIndicesKernelNpuOpApi.cpp#L136
 def _pool_2d(
     proceed: _Kernel,
     /,

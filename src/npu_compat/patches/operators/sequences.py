@@ -1,6 +1,7 @@
 """CUDA's packed sequences. torch_npu keeps the padding in ``PackedSequence.data``, and its LSTM expects it there.
 
 LSTM and GRU run on the padded batch, with one call of the card's unpacked kernel for each layer and direction.
+https://github.com/Ascend/op-plugin/blob/517f2e7/op_plugin/ops/opapi/PackPaddedSequenceKernelNpuOpApi.cpp#L12
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ class MaskRequest:
             self._place = arguments.get("q_offset", 0)
             if isinstance(self._place, torch.Tensor):  # A static cache goes on counting in this very tensor.
                 self._place = arguments["q_offset"] = self._place.clone()
-        else:
+        else:  # Compat: transformers < 5. It gives each query's position in place of an offset.
             self._place = arguments["cache_position"]
             length, self.device = len(self._place), self._place.device
         self.shape = key_ranges.Shape(int(arguments["batch_size"]), int(length), int(arguments["kv_length"]))

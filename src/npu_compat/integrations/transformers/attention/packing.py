@@ -34,7 +34,7 @@ class Packing(NamedTuple):
         positions = arguments.get("position_ids")
         if not isinstance(positions, torch.Tensor) or positions.is_floating_point():
             return cls()
-        positions = torch.atleast_2d(positions)  # Pixtral in transformers 4 passes one row without its batch axis.
+        positions = torch.atleast_2d(positions)  # Compat: transformers < 5. Its Pixtral passes no batch axis.
         has_a_row_for_each = positions.ndim == 2 and len(positions) in (1, shape.batch)
         if has_a_row_for_each and positions.shape[1] == shape.keys == shape.queries > 1:
             return cls(position_ids=positions)
