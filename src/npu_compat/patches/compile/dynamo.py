@@ -25,7 +25,8 @@ from npu_compat.core.edits import Edits
 from npu_compat.patches.devices.names import Alias
 from npu_compat.torch_internals.torch_private import WRAPPED_METHODS
 
-_WRAPPERS = callers.our_folders("patches/devices", "patches/operators", "torch_internals")
+# The emulator's kernels are among them, since a card's are not Python.
+_WRAPPERS = callers.our_folders("patches/devices", "patches/operators", "torch_internals", "emulator")
 
 
 def apply(edits: Edits) -> None:

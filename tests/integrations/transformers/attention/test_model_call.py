@@ -77,8 +77,12 @@ def test_a_recomputation_whose_model_call_is_gone_is_refused():
 @both_names
 def test_a_compiled_model_keeps_them_apart(name):
     eager, fused = bigcode(name)
+    compiled, frames = torch._dynamo.optimize("eager")(fused), torch._dynamo.utils.counters["frames"]
     with torch.no_grad():
-        close(together(torch._dynamo.optimize("eager")(fused), [7, 9]), apart(eager, [7, 9]), 2e-4)
+        close(together(compiled, [7, 9]), apart(eager, [7, 9]), 2e-4)
+        compilations = frames["total"]
+        close(together(compiled, [12, 4]), apart(eager, [12, 4]), 2e-4)
+    assert frames["total"] == compilations > 0
 
 
 @both_names
