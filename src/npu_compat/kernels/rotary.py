@@ -197,7 +197,9 @@ def _sequence_first(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtyp
 def _launch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor:
     if not x.dtype is cos.dtype is sin.dtype is dtype:
         x, cos, sin = cast(x, dtype), cast(cos, dtype), cast(sin, dtype)
-    mode = ("interleave",) if interleaved else ()  # Older releases have no such argument.
+    mode = (
+        ("interleave",) if interleaved else ()
+    )  # Compat: torch < 2.7. Early builds of its torch_npu lack the argument.
     if needs_own_backward(x, cos, sin):
         return backward.apply(_Rotary, x, cos, sin, mode)
     return torch.ops.npu.npu_rotary_mul(x, cos, sin, *mode)

@@ -71,7 +71,7 @@ def _reduce_generator(generator: torch.Generator) -> Any:
 
 
 def _without_naming_torch_npu(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Older releases store each card tensor as a call into torch_npu, and lose shared storage and subclasses."""
+    # Compat: torch < 2.10. Its torch_npu may store a tensor as a call into itself, which loses shared storage.
 
     def reduce(self: Any, protocol: int) -> Any:
         state = torch._utils._get_obj_state(self)
@@ -88,7 +88,7 @@ def _without_naming_torch_npu(original: Callable[..., Any]) -> Callable[..., Any
 
 
 def _leaving_old_files_to_torch(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Some releases of torch_npu load the older format onto the CPU, wherever it was saved or asked for."""
+    # Compat: torch < 2.13. Its torch_npu loads the older format onto the CPU, wherever it was saved or asked for.
 
     def load(f: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.serialization._open_file_like(f, "rb") as file:
