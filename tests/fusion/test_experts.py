@@ -394,3 +394,15 @@ def test_a_grouped_linear_without_tokens_has_gradients_of_zeros():
     rows, weight = (torch.ones(shape, device="cuda", requires_grad=True) for shape in ((0, 8), (3, 8, 4)))
     experts.grouped_linear(rows, torch.zeros(3, dtype=torch.long, device="cuda"), weight).sum().backward()
     assert rows.grad.shape == (0, 8) and not weight.grad.any()
+
+
+def test_a_compiled_loop_is_grouped_and_compiled_once():
+    layer, frames = Layer(), torch._dynamo.utils.counters["frames"]
+    compiled = torch._dynamo.optimize("eager")(copy.deepcopy(layer).cuda())
+    compilations = []
+    for _ in range(3):
+        counters().reset()
+        with torch.no_grad():
+            close(compiled(*(each.cuda() for each in inputs(6))), layer(*inputs(6)), 1e-4)
+        compilations.append(frames["total"])
+    assert compilations[1] == compilations[2] and counters().calls["npu_grouped_matmul"] == 3

@@ -34,8 +34,7 @@ def add_mixture(
     if not _may_group(x):
         return False
     if torch.compiler.is_compiling():
-        eagerly = torch.compiler.disable(add_mixture)
-        return eagerly(name, total, listed, x, indices, probs, counts, widths, skips_idle)
+        return _add_mixture_eagerly(name, total, listed, x, indices, probs, counts, widths, skips_idle)
     if type(listed) is not nn.ModuleList or not _all_equal(counts, len(listed)) or not _all_equal(widths, x.shape[-1]):
         record_unfused(name, "experts", "its loop does not visit each expert of one nn.ModuleList")
         return False
@@ -60,7 +59,7 @@ def mix(name: str, listed: Any, x: Any, indices: Tensor, probs: Tensor, skips_id
     if not _may_group(x):
         return None
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(mix)(name, listed, x, indices, probs, skips_idle)
+        return _mix_eagerly(name, listed, x, indices, probs, skips_idle)
     weights = _weights(listed)
     was_watched = type(listed) is nn.ModuleList and recomputation.is_or_was_watched(listed, not weights)
     if was_watched or not weights:
@@ -75,6 +74,9 @@ def mix(name: str, listed: Any, x: Any, indices: Tensor, probs: Tensor, skips_id
     if name not in _fusions:
         _fusions[name] = Fusion(name, "experts", _fused, _plain, expert_routing.first_tokens)
     return _fusions[name].attempt(x, indices, probs, skips_idle, *weights)
+
+
+_add_mixture_eagerly, _mix_eagerly = compiler.disabled(add_mixture), compiler.disabled(mix)
 
 
 def _may_group(x: Any) -> bool:
