@@ -99,10 +99,12 @@ def _exception_from(statement: ast.stmt) -> str | None:
 
 
 def fills_a_cache(node: ast.If) -> bool:
-    """Whether this is `if x is None: x = ...`, which the first call always runs."""
+    """Whether this is `if x is None: x = ...`, or the same with an import, which the first call always runs."""
     name, _, rest = ast.unparse(node.test).partition(" is ")
-    targets = (target for each in node.body if isinstance(each, ast.Assign) for target in each.targets)
-    return rest == "None" and name in map(ast.unparse, targets)
+    bound = {ast.unparse(target) for each in node.body for target in getattr(each, "targets", ())}
+    imports = (each for each in node.body if isinstance(each, ast.Import | ast.ImportFrom))
+    bound |= {alias.asname or alias.name for each in imports for alias in each.names}
+    return rest.partition(" or ")[0] == "None" and name in bound
 
 
 class Machine(NamedTuple):

@@ -133,8 +133,8 @@ class Options:
         known = Machine(self._modules[file].sees_cuda, self._modules[file].absent).outcome_of(test, guesses=False)
         try:
             return outcome == (bool(self._value(test, file, 0)) if known is None else known)
-        except _CANNOT_TELL:
-            return False
+        except _CANNOT_TELL:  # A switch with no known default is taken to be off.
+            return not outcome and bool(last_name(test) or last_name(getattr(test, "func", test)) == "get")
 
     def _settings_in_project(self, name: str) -> tuple[list[tuple[ast.expr, Path]], ...]:
         """The command line's settings of a name, its other definitions, and what calls pass for it."""

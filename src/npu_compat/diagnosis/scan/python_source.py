@@ -16,6 +16,7 @@ from npu_compat.standins.table import STAND_INS
 
 # These describe an operator to torch, and run only if the operator does.
 _DESCRIBES_AN_OPERATOR = re.compile(r"register_(fake|autograd|kernel|vmap|sharding|flop)")
+_COPIES_A_HEADING = re.compile(r"[\w.]*(wraps|signature|doc\w*)\(")  # It does not call the function that it names.
 _IS_MAIN = re.compile(r"(==|in) \W*__main__|__main__' ==")
 _ALWAYS_THERE = {"torch", *sys.stdlib_module_names, *STAND_INS}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -46,6 +47,7 @@ class Reader(ExpressionReader):
     def _bind(self, name: str) -> None:
         """The name gets a value, which is a fallback if its import failed."""
         self.facts.absent.pop(name, None)
+        self.facts.borrowed.pop(name, None)
         self._tried.pop(name, None)
 
     def _demands(self, test: ast.expr, outcome: bool, guard: Guard) -> None:
@@ -97,7 +99,7 @@ class Reader(ExpressionReader):
         if not exception_from(node.body):  # A stub that only raises is no fallback.
             self._bind(node.name)
         decorators = [each for each in node.decorator_list if not _DESCRIBES_AN_OPERATOR.search(ast.unparse(each))]
-        self._expressions(list(decorators), guard)
+        self._expressions([each for each in decorators if not _COPIES_A_HEADING.match(ast.unparse(each))], guard)
         if not self._is_in_function and "." not in self._scope:
             self._scope = f"{self._scope}.{node.name}".lstrip(".")
             self.facts.scopes.add(self._scope)
