@@ -19,7 +19,8 @@ def _pattern_of(error: ast.expr | None) -> str | None:
     texts = [str(part.value) if isinstance(part, ast.Constant) else "" for part in parts]
     if len("".join(texts)) < _FEWEST_CHARACTERS:
         return None
-    return f"{error.func.id}: " + "".join(re.escape(text) or ".{1,100}?" for text in texts)
+    # The search first tries a log's lines with all their digits made alike.
+    return f"{error.func.id}: " + "".join(re.sub(r"\d", r"\\d", re.escape(text)) or ".{1,100}?" for text in texts)
 
 
 @functools.cache

@@ -95,6 +95,10 @@ def _plain(text: bytes) -> bytes:
     return _COLOUR.sub(b"", text).replace(b"\xc2\xa0", b" ")
 
 
+def _lacks_detail(error: KnownError, fragment: bytes, lines: bytes) -> bool:
+    return not any(_details(error, line) for line in lines.split(b"\n") if fragment in line)
+
+
 def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]:
     """The piece without colour, and where each error shows in it, by its text (True) or by a number."""
     # Most lines of a log differ only in their digits. Searching its few distinct words first rules out most fragments.
@@ -102,7 +106,11 @@ def _sightings(piece: bytes) -> tuple[bytes, list[tuple[int, KnownError, bool]]]
     words = b" ".join(set(shapes.split()))
     words_seen = {word for word in set(_LONGEST_WORDS.values()) if word in words}
     shapes_seen = {shape for shape, word in _LONGEST_WORDS.items() if word in words_seen and shape in shapes}
-    candidates = [(fragment, error) for fragment, error in _FRAGMENTS if _SHAPES[fragment] in shapes_seen]
+    candidates = [
+        (fragment, error)
+        for fragment, error in _FRAGMENTS
+        if _SHAPES[fragment] in shapes_seen and not (error.needs_detail and _lacks_detail(error, fragment, shapes))
+    ]
     has_code = b"000000" in shapes and _CODE.search(shapes)
     has_message_code = _MESSAGE_CODE.search(words)
     if not (candidates or has_code or has_message_code):
