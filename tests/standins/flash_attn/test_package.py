@@ -31,6 +31,7 @@ def test_it_has_a_spec_and_metadata():
         "from flash_attn.modules.mha import MHA",
         "from flash_attn.ops.fused_dense import FusedDense",
         "from flash_attn import flash_attn_triton",
+        "from flash_attn._attend import no_such_name",
         "from flash_attn.flash_attn_interface import FlashAttnFunc",
         *(f"from {module} import no_such_name" for module in PUBLIC_MODULES),
     ],
