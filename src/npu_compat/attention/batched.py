@@ -42,9 +42,8 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Sco
         hidden = hidden.expand(batch, 1, 1, keys).contiguous()
         out, lse = decode.attend(q, k, v, "BNSD", scoring, with_lse, hidden=hidden)
     else:
-        forward = training_operator.Call("BNSD", scoring, FULL, hidden=hidden).forward(
-            *training_operator.widened(q, k, v), v
-        )
+        call = training_operator.Call("BNSD", scoring, FULL, hidden=hidden)
+        forward = call.forward(*training_operator.widened(q, k, v), v)
         out, lse = forward.out, training_operator.log_sum_exp(forward) if with_lse else None
     lse = None if lse is None else lse.masked_fill(is_fully_masked[..., 0], math.inf)
     return out.masked_fill(is_fully_masked, 0), lse

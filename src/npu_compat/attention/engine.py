@@ -63,9 +63,8 @@ def attend_batch(
     axis = layout.index("S")
     sample = (0, q.shape[axis], 0, k.shape[axis])
     with without_autocast(q):
-        reason = training_operator.fallback_reason(q, k, v, layout, scoring) or _alibi_reason(
-            scoring, band.trim(sample)
-        )
+        reason = training_operator.fallback_reason(q, k, v, layout, scoring)
+        reason = reason or _alibi_reason(scoring, band.trim(sample))
         if reason is None and q.numel() and k.numel():
             return batched.attend(q, k, v, layout, band, scoring, with_lse)
         q, k, v = (tensor.transpose(axis, 2) for tensor in (q, k, v))
@@ -101,9 +100,8 @@ def attend_masked(
         if pattern.spans:
             mask = masked_by(mask, _ranges(pattern, batch, queries, keys, q.device).dense())
             one_row = one_row._replace(band=FULL)
-        reason = training_operator.fallback_reason(q, k, v, "BNSD", scoring) or _alibi_reason(
-            scoring, (0, queries, 0, keys)
-        )
+        reason = training_operator.fallback_reason(q, k, v, "BNSD", scoring)
+        reason = reason or _alibi_reason(scoring, (0, queries, 0, keys))
         reason = reason or (None if is_bool else "an additive mask")
         if reason or not (q.numel() and k.numel()):
             out, lse = _attend_unfused(q, k, v, one_row, scoring, mask, reason)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -26,7 +27,8 @@ class Pages:
         if max(lengths, default=0) > width * self._size:
             raise ValueError(f"{lengths_name} asks for {max(lengths)} keys, but block_table holds {width * self._size}")
         entries = host_copies.flattened("block_table", block_table)
-        self._used = [entries[row * width : row * width - (-n // self._size)] for row, n in enumerate(lengths)]
+        page_counts = [math.ceil(length / self._size) for length in lengths]
+        self._used = [entries[row * width : row * width + count] for row, count in enumerate(page_counts)]
         self._all_used = list(itertools.chain.from_iterable(self._used))
         if self._all_used and not 0 <= min(self._all_used) <= max(self._all_used) < len(cache):
             raise ValueError(f"block_table points outside the {len(cache)} pages of the cache")

@@ -62,6 +62,12 @@ def sees_cuda() -> bool:
         return False
 
 
+def is_cuda_only() -> bool:
+    """Whether the code that called our caller is in `packages.CUDA_ONLY`, and so is not told of the NPU."""
+    module = str(sys._getframe(2).f_globals.get("__name__"))
+    return module.partition(".")[0] in packages.CUDA_ONLY and IS_APPLICATION[module]
+
+
 def sees_cuda_version() -> bool:
     """Like `sees_cuda`, but false for code that may build or load binaries for the version that it is told."""
     namespace = sys._getframe(2).f_globals

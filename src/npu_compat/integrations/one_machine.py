@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from npu_compat.core import callers, packages
+from npu_compat.core import callers
 from npu_compat.core.edits import Edits
 
 
@@ -23,8 +23,7 @@ def _by_who_asks(original: Any) -> Callable[..., bool]:
 
         if torch.compiler.is_compiling():  # Dynamo cannot trace a look at the stack.
             return True
-        module = str(sys._getframe(1).f_globals.get("__name__"))
-        return not (module.partition(".")[0] in packages.CUDA_ONLY and callers.IS_APPLICATION[module])
+        return not callers.is_cuda_only()
 
     if hasattr(original, "cache_clear"):
         vars(is_available)["cache_clear"] = original.cache_clear

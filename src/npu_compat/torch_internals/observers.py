@@ -66,7 +66,7 @@ class CallObserver(TorchDispatchMode):
 class FallbackObserver:
     """Tells `listener` the name of each operator that is called on the card, but has a kernel only for the CPU.
 
-    It stands at the BackendSelect key, which comes just before the device's. A library can so still add an NPU kernel.
+    It stands at the BackendSelect key, just before the device's, so that a library can still add an NPU kernel.
     """
 
     def __init__(self, edits: Edits, listener: Callable[[str], None]) -> None:

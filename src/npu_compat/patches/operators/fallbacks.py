@@ -137,11 +137,8 @@ def _fill_value(call: OperatorCall, dtype: torch.dtype, convert: Callable[[Tenso
         return {}
     if isinstance(value, Tensor):
         return {"value": convert(value.to(dtype))}
-    return {
-        "value": convert(
-            torch.tensor(value, dtype=torch.complex128 if dtype.is_complex else torch.float64, device="cpu").to(dtype)
-        ).item()
-    }
+    exact = torch.tensor(value, dtype=torch.complex128 if dtype.is_complex else torch.float64, device="cpu")
+    return {"value": convert(exact.to(dtype)).item()}
 
 
 def _has_bits(own: rules.OperatorRules, dtype: torch.dtype) -> bool:

@@ -71,10 +71,8 @@ def long_causal(setting: Setting) -> Yields:
 def band_mode(setting: Setting) -> Yields:
     """Mode 4 counts from the bottom right, includes both ends, and takes a length for no limit."""
     for queries, keys, left, right in ((13, 19, 3, 0), (19, 19, 2, 3), (13, 19, 3, 13), (22, 19, 19, 3)):
-        options, label = (
-            {**_masked(4), "pre_tockens": left, "next_tockens": right},
-            f"{queries} x {keys}, ({left}, {right})",
-        )
+        options = {**_masked(4), "pre_tockens": left, "next_tockens": right}
+        label = f"{queries} x {keys}, ({left}, {right})"
         yield from _sees(label, "BSND", dense.band(queries, keys, left, right), **options)
         lengths = (queries, 4), (keys, 4)
         yield from _sees(f"TND {label}", "TND", dense.packed(*lengths, left, right), **options, **_ends(*lengths))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,10 +19,9 @@ def attend_with_probabilities(
     q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scoring: Scoring
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For [T, N, D] inputs: the output, lse of [N, T] and probabilities of [samples, N, Sq, Skv], padded."""
-    rows, columns = (
-        -(-max((sample[n + 1] - sample[n] for sample in pattern.samples), default=0) // _PADDED_TO) * _PADDED_TO
-        for n in (0, 2)
-    )
+    most_queries = max((end - start for start, end, _, _ in pattern.samples), default=0)
+    most_keys = max((end - start for _, _, start, end in pattern.samples), default=0)
+    rows, columns = (math.ceil(length / _PADDED_TO) * _PADDED_TO for length in (most_queries, most_keys))
     # With one more channel of the values for each key of a sample, the output holds the weights themselves.
     marks = torch.zeros(len(k), columns, dtype=torch.float32, device="cpu")
     for _, _, start, end in pattern.samples:

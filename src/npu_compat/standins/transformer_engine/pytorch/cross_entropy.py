@@ -25,9 +25,8 @@ def parallel_cross_entropy(
     ranks, rank = (1, 0) if group is None else (dist.get_world_size(group), dist.get_rank(group))
     logits, target = inp.float(), target.reshape(inp.shape[:-1])
     index = target - rank * words
-    chosen = logits.gather(-1, index.clamp(0, words - 1)[..., None])[..., 0].masked_fill(
-        (index < 0) | (index >= words), 0
-    )
+    is_on_another_rank = (index < 0) | (index >= words)
+    chosen = logits.gather(-1, index.clamp(0, words - 1)[..., None])[..., 0].masked_fill(is_on_another_rank, 0)
     if label_smoothing:
         chosen = (1 - label_smoothing) * chosen + label_smoothing * logits.sum(-1) / (words * ranks)
     normaliser = logits.logsumexp(-1)

@@ -134,9 +134,8 @@ class _GatheredAttention(torch.autograd.Function):
         inputs = (q, *_visible_keys(k, v, ctx.rows, ctx.group))
         of_q, *of_copies = ctx.passes.backward(grad, inputs, out, lse, ctx.random_state)
         both = torch.cat(of_copies, -1)
-        gathered = both.new_zeros(len(k) * dist.get_world_size(ctx.group), *both.shape[1:]).index_add_(
-            0, ctx.rows, both
-        )
+        gathered = both.new_zeros(len(k) * dist.get_world_size(ctx.group), *both.shape[1:])
+        gathered.index_add_(0, ctx.rows, both)
         of_k, of_v = reduce_scatter_along_first_dim(gathered, ctx.group)[0].split([k.shape[-1], v.shape[-1]], -1)
         of_sinks = None
         if ctx.needs_input_grad[3]:

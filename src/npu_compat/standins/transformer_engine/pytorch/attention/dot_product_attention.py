@@ -191,9 +191,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         length = q.shape[1] * get_distributed_world_size(self.cp_group)
         rows = Boundaries(tuple(row * length for row in range(len(q) + 1)), (length,) * len(q))
         packed = [each.flatten(0, 1) for each in (q, k, v)]
-        return self._shared(rows, rows, mask_type, packed[0], packed[1], packed[2], band, scoring).unflatten(
-            0, q.shape[:2]
-        )
+        out = self._shared(rows, rows, mask_type, packed[0], packed[1], packed[2], band, scoring)
+        return out.unflatten(0, q.shape[:2])
 
 
 def _packed(
