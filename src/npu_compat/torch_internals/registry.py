@@ -214,7 +214,10 @@ def _add(operator: Any, keys: list[str], link: _Link) -> None:
 def _keys_to_wrap(operator: Any, above_autograd: bool) -> list[str]:
     is_composite = dispatcher.has_kernel(operator, _COMPOSITE)
     # A composite operator is taken apart at autograd's key, unless the device has a kernel for it.
-    if is_composite and (above_autograd or not _has_a_foreign_kernel(operator, NPU)):
+    if is_composite and not _has_a_foreign_kernel(operator, NPU):
+        # With a kernel of ours at the device's key, export and torch.compile would no longer take it apart.
+        return [NPU if _has_a_foreign_kernel(operator, BACKEND_SELECT) else BACKEND_SELECT, AUTOGRAD]
+    if is_composite and above_autograd:
         return [NPU, AUTOGRAD]
     # The key before the device's is preferred, although calls on the CPU pass it too. Before torch 2.9 a replaced
     # kernel is out of reach. Later, calling it keeps the GIL, and a launch that fails then aborts the process.

@@ -102,6 +102,15 @@ def test_an_exported_program_that_names_cuda():
     assert (out.get_device(), out.dtype) == (1, torch.float64)
 
 
+def test_export_takes_apart_the_composite_operators_that_the_layer_wraps():
+    class Products(torch.nn.Module):
+        def forward(self, x):
+            return torch.einsum("ij,jk", x, x) + torch.inner(x, x) + torch.meshgrid(x[0], x[1], indexing="ij")[0]
+
+    program = torch.export.export(Products(), (torch.ones(2, 2, device="cuda"),)).run_decompositions()
+    assert not [node for node in program.graph.nodes if node.name in ("einsum", "inner", "meshgrid")]
+
+
 def test_compiled_code_reads_a_cards_name_as_eager_code_does(fresh_compiler):
     def pick(x):
         return x + 1 if str(x.device).startswith("cuda") else x
