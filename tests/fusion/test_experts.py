@@ -330,7 +330,8 @@ def test_the_tokens_and_routing_weights_may_be_written_to_afterwards():
     assert on_both(program, SkipsIdle())
 
 
-def test_weights_that_autocast_has_copied_may_be_updated_before_backward():
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_weights_that_autocast_has_copied_may_be_updated_before_backward(create_graph):
     def gradient(device):
         layer = Layer().to(device)
         for _ in range(2):
@@ -340,7 +341,7 @@ def test_weights_that_autocast_has_copied_may_be_updated_before_backward():
             with torch.no_grad():
                 torch._foreach_neg_(list(layer.parameters()))
             counters().reset()
-            [of_x] = torch.autograd.grad(out.square().sum(), x)
+            [of_x] = torch.autograd.grad(out.square().sum(), x, create_graph=create_graph)
         return of_x
 
     expected, actual = gradient("cpu"), gradient("cuda")

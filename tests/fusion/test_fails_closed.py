@@ -366,6 +366,17 @@ USERS_OF_A_LEAF = {
 
 
 @pytest.mark.parametrize("user", USERS_OF_A_LEAF)
+def test_a_leaf_can_be_hooked_between_a_checkpointed_forward_and_backward(user):
+    for _ in range(2):
+        leaf, calls = nn.Parameter(torch.rand(WIDTH, device="cuda")), []
+        x = torch.randn(2, WIDTH, device="cuda", requires_grad=True)
+        out = checkpoint(USERS_OF_A_LEAF[user], x, leaf, use_reentrant=False)
+        leaf.register_hook(calls.append)
+        out.sum().backward()
+        assert len(calls) == 1
+
+
+@pytest.mark.parametrize("user", USERS_OF_A_LEAF)
 def test_a_leafs_gradient_hook_outlasts_checkpointing(user):
     leaf, calls = nn.Parameter(torch.rand(WIDTH, device="cuda")), []
     leaf.register_hook(calls.append)

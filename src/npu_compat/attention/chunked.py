@@ -14,7 +14,7 @@ from npu_compat.attention.rows import RangesOnCard, to_card
 from npu_compat.attention.scoring import Scoring
 from npu_compat.attention.tiles import Tile, tiles
 from npu_compat.kernels.precision import without_autocast
-from npu_compat.torch_internals import backward, capture, generators
+from npu_compat.torch_internals import capture, generators
 
 _Operands = tuple[Tensor | None, ...]  # q, k, v, mask, slopes and sinks
 
@@ -45,7 +45,7 @@ def attend(
         slopes = slopes[..., None]
     sinks = None if scoring.sinks is None else scoring.sinks.view(1, -1, 1, 1)
     numbers = scoring._replace(alibi_slopes=None, sinks=None)
-    return backward.apply(_Chunked, layout, numbers, q, k, v, mask, slopes, sinks)
+    return _Chunked.apply(layout, numbers, q, k, v, mask, slopes, sinks)
 
 
 def _parts(operands: _Operands, tile: Tile) -> list[Tensor | None]:

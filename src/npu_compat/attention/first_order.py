@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_compat.torch_internals.backward import saved_tensors
+
 
 def guarded(gradients: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
     """The gradients, which raise if they are differentiated with respect to what they were computed from."""
@@ -24,7 +26,7 @@ def backward(function: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
     """Decorates a Function's ``backward(ctx, saved_tensors, *grads)``. Checkpointing unpacks those only once."""
 
     def run(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
+        saved = saved_tensors(ctx)
         with torch.no_grad():
             gradients = function(ctx, saved, *grads)
         return guarded(gradients, (*saved, *grads))

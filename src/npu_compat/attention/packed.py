@@ -15,7 +15,6 @@ from npu_compat.attention.pattern import Pattern
 from npu_compat.attention.plan import Launch, Plan
 from npu_compat.attention.rows import PlacedPlan, Unpadded, joined, placed_plan, to_card
 from npu_compat.attention.scoring import Result, Scoring
-from npu_compat.torch_internals import backward
 
 
 def takes_slopes(plan: Plan) -> bool:
@@ -29,7 +28,7 @@ def attend(
     plan = placed_plan(pattern, len(q), unpadded, q.device)
     q, k = training_operator.widened(q, k, v)
     if plan.merged:
-        out, lse = backward.apply(MergedAttention, q, k, v, scoring.sinks, plan, scoring._replace(sinks=None))
+        out, lse = MergedAttention.apply(q, k, v, scoring.sinks, plan, scoring._replace(sinks=None))
         return out, lse.T if with_lse else None
     outs, lses = [], []
     for placed in plan.launches:

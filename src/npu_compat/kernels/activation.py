@@ -52,7 +52,7 @@ def activate(gate: Tensor, up: Tensor | None = None, *, activation: Activation) 
         return None
     if not both.is_contiguous():
         both = both.contiguous()
-    return backward.apply(_Gated, both, activation) if needs_own_backward(both) else _launch(both, activation)[0]
+    return _Gated.apply(both, activation) if needs_own_backward(both) else _launch(both, activation)[0]
 
 
 def _launch(both: Tensor, activation: Activation) -> tuple[Tensor, ...]:
@@ -79,7 +79,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        both, *kept = ctx.saved_tensors
+        both, *kept = backward.saved_tensors(ctx)
         if torch.is_grad_enabled():
             return *differentiable_gradients(functools.partial(_plain, activation=ctx.activation), grad, both), None
         if ctx.activation == "silu":

@@ -81,7 +81,7 @@ class Routing:
         if self._is_unused is not None:
             rows = rows.masked_fill(self._is_unused, 0)
         if needs_own_backward(rows, probs):
-            return backward.apply(_Combine, rows, self._order, probs)
+            return _Combine.apply(rows, self._order, probs)
         if torch.is_grad_enabled() and probs.dtype != rows.dtype and not _has_mixed_gradient():  # It is being compiled.
             return (_copies(rows, self._order.view(probs.shape)) * probs[..., None]).sum(1).to(rows.dtype)
         return torch.ops.npu.npu_moe_token_unpermute(rows, self._order, probs)
@@ -146,7 +146,7 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, None]:
         gradient = _plain_permute_gradient if torch.is_grad_enabled() else _checked_permute_gradient
-        return None if grad is None else gradient(grad.contiguous(), *ctx.saved_tensors), None
+        return None if grad is None else gradient(grad.contiguous(), *backward.saved_tensors(ctx)), None
 
 
 class _Combine(torch.autograd.Function):
@@ -160,5 +160,5 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
         gradients = _plain_combine_gradients if torch.is_grad_enabled() else _checked_combine_gradients
-        of_rows, of_probs = gradients(grad.contiguous(), *ctx.saved_tensors)
+        of_rows, of_probs = gradients(grad.contiguous(), *backward.saved_tensors(ctx))
         return of_rows, None, of_probs

@@ -151,7 +151,7 @@ def grouped_linear(
     marks them, and they give zeros. An idle expert's gradient is zeros, or None for listed weights with `host_counts`.
     """
     listed = [weights] if isinstance(weights, Tensor) else weights
-    return _call(_GroupedLinear, rows, counts, is_unused, host_counts, False, *listed)
+    return _call(_GroupedLinear, rows, counts, is_unused, host_counts, False, None, *listed)
 
 
 def needs_stacking(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
@@ -161,7 +161,7 @@ def needs_stacking(weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
 
 def _call(function: Any, *args: Any) -> Tensor:
     """Saves the host the cost of `apply` where no graph is recorded."""
-    return backward.apply(function, *args) if torch.is_grad_enabled() else function.compute(*args)
+    return function.apply(*args) if torch.is_grad_enabled() else function.compute(*args)
 
 
 def _operands(weights: Sequence[Tensor], dtype: torch.dtype, for_gradient: bool) -> Sequence[Tensor]:
@@ -178,14 +178,14 @@ class _GroupedLinear(torch.autograd.Function):
     """torch_npu has no gradient for the grouped matmul. A stacked copy of the weights is not kept for backward.
 
     A cast copy is kept, as autocast keeps its own, so that a program may update the weights before backward.
+    A backward pass hands that copy on as `cast`, since a second derivative must still reach the weights themselves.
     With `for_gradient`, the weights are transposed. This function and `_GroupedOuter` are each other's gradients.
     """
 
     @staticmethod
-    def compute(
-        rows: Tensor, counts: Tensor, is_unused: Tensor | None, _: Any, for_gradient: bool, *weights: Tensor
-    ) -> Tensor:
-        operands = _operands(weights, rows.dtype, for_gradient)
+    def compute(*inputs: Any) -> Tensor:
+        rows, counts, is_unused, _, for_gradient, cast, *weights = inputs
+        operands = _operands(cast or weights, rows.dtype, for_gradient)
         if for_gradient:
             out = _gradient_of_rows(rows, counts, *operands)
         else:
@@ -194,23 +194,23 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        rows, counts, is_unused, ctx.host_counts, ctx.for_gradient, *weights = inputs
+        rows, counts, is_unused, ctx.host_counts, ctx.for_gradient, cast, *weights = inputs
         ctx.uncast_weights = None
         if weights[0].dtype != rows.dtype:
-            ctx.uncast_weights, weights = weights, list(_operands(weights, rows.dtype, for_gradient=False))
+            ctx.uncast_weights, weights = weights, cast or list(_operands(weights, rows.dtype, for_gradient=False))
         ctx.save_for_backward(rows, counts, is_unused, *weights)
-        return _GroupedLinear.compute(*inputs[:5], *weights)
+        return _GroupedLinear.compute(*inputs[:5], None, *weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, counts, is_unused, *saved = ctx.saved_tensors
+        rows, counts, is_unused, *saved = backward.saved_tensors(ctx)
         weights = ctx.uncast_weights or saved
         of_rows, grad = None, grad.contiguous()
         if ctx.needs_input_grad[0]:
-            factors = weights if torch.is_grad_enabled() else saved  # A second derivative must reach the weights.
-            of_rows = _call(_GroupedLinear, grad, counts, is_unused, ctx.host_counts, not ctx.for_gradient, *factors)
-        if not any(ctx.needs_input_grad[5:]):
-            return of_rows, *[None] * (4 + len(weights))
+            options = (ctx.host_counts, not ctx.for_gradient, saved if ctx.uncast_weights else None)
+            of_rows = _call(_GroupedLinear, grad, counts, is_unused, *options, *weights)
+        if not any(ctx.needs_input_grad[6:]):
+            return of_rows, *[None] * (5 + len(weights))
         # A gradient in its parameter's own layout is kept as it is, and any other is copied.
         is_output_major = weights[0].dim() == 2 or weights[0].stride(-2) == 1
         left, right = (grad, rows) if is_output_major != ctx.for_gradient else (rows, grad)
@@ -221,7 +221,7 @@ class _GroupedLinear(torch.autograd.Function):
             of_weights = list(stacked.unbind())
         else:
             of_weights = [each if count else None for each, count in zip(stacked, ctx.host_counts.read(), strict=True)]
-        return of_rows, None, None, None, None, *of_weights
+        return of_rows, *[None] * 5, *of_weights
 
 
 class _GroupedOuter(torch.autograd.Function):
@@ -239,7 +239,7 @@ class _GroupedOuter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        left, right, counts, is_unused = ctx.saved_tensors
-        of_left = _call(_GroupedLinear, right, counts, is_unused, None, True, grad)
-        of_right = _call(_GroupedLinear, left, counts, is_unused, None, False, grad)
+        left, right, counts, is_unused = backward.saved_tensors(ctx)
+        of_left = _call(_GroupedLinear, right, counts, is_unused, None, True, None, grad)
+        of_right = _call(_GroupedLinear, left, counts, is_unused, None, False, None, grad)
         return of_left, of_right, None, None, None

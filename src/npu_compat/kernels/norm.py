@@ -60,10 +60,7 @@ def normalize(
     has_other_rank = x.dim() not in RANKS
     if has_other_rank:
         rows = rows.reshape(-1, x.shape[-1])
-    if needs_backward:
-        result = backward.apply(_RmsNorm, rows, scale, eps)
-    else:
-        result = torch.ops.npu.npu_rms_norm(rows, scale, eps)[0]
+    result = _RmsNorm.apply(rows, scale, eps) if needs_backward else torch.ops.npu.npu_rms_norm(rows, scale, eps)[0]
     if has_other_rank:
         result = result.view(x.shape)
     return result if result.dtype is dtype else result.to(dtype)
@@ -84,7 +81,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, reciprocal_rms = ctx.saved_tensors
+        x, weight, reciprocal_rms = backward.saved_tensors(ctx)
         if torch.is_grad_enabled():
             return *differentiable_gradients(functools.partial(_plain, eps=ctx.eps), grad, x, weight), None
         return *torch.ops.npu.npu_rms_norm_backward(grad, x, weight, reciprocal_rms), None

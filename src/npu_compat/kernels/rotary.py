@@ -201,7 +201,7 @@ def _launch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch
         ("interleave",) if interleaved else ()
     )  # Compat: torch < 2.7. Early builds of its torch_npu lack the argument.
     if needs_own_backward(x, cos, sin):
-        return backward.apply(_Rotary, x, cos, sin, mode)
+        return _Rotary.apply(x, cos, sin, mode)
     return torch.ops.npu.npu_rotary_mul(x, cos, sin, *mode)
 
 
@@ -216,7 +216,7 @@ class _Rotary(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, cos, sin = ctx.saved_tensors
+        x, cos, sin = backward.saved_tensors(ctx)
         if not torch.is_grad_enabled():
             gradients = torch.ops.npu.npu_rotary_mul_backward(grad, grad if x is None else x, cos, sin, *ctx.mode)
             return (gradients[0], None, None, None) if x is None else (*gradients, None)

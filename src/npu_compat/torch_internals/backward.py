@@ -8,18 +8,19 @@ from torch import Tensor
 from npu_compat.torch_internals import modes
 
 
-def apply(function: Any, *args: Any) -> Any:
-    """``function.apply(*args)``, for an autograd function that replaces the user's plain operators."""
-    # Compat: torch < 2.10. Under checkpointing it drops the hooks of a leaf that an autograd function has saved.
-    if torch.compiler.is_compiling() or not any(map(_is_hooked_leaf, args)):
-        return function.apply(*args)
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """``ctx.saved_tensors``, for an autograd function that replaces the user's plain operators."""
+    # Compat: torch < 2.10. Checkpointing and offloading unpack a leaf as a new tensor, and if Python is the last to
+    # hold that, torch drops the gradient hooks of the leaf. A view holds it for longer.
+    saved: tuple[Any, ...] = ctx.saved_tensors
+    if torch.compiler.is_compiling() or not any(map(_may_be_an_unpacked_leaf, saved)):
+        return saved
     with modes.without_dispatch_modes():
-        views = [each.view_as(each) if _is_hooked_leaf(each) else each for each in args]
-    return function.apply(*views)
+        return tuple(each.view_as(each) if _may_be_an_unpacked_leaf(each) else each for each in saved)
 
 
-def _is_hooked_leaf(value: object) -> bool:
-    return isinstance(value, Tensor) and bool(value._backward_hooks) and value.is_leaf
+def _may_be_an_unpacked_leaf(value: object) -> bool:
+    return type(value) is Tensor and value.requires_grad and value.is_leaf
 
 
 def has_gradient_hooks(weight: Tensor) -> bool:

@@ -116,7 +116,7 @@ def _sum_of_shifts(x: Tensor, weight: Tensor, bias: Tensor | None, samples: Tens
         if distance < x.shape[1]:
             is_same = None if samples is None else (samples[:, distance:] == samples[:, :-distance])[..., None]
             taps.append(_Tap(place, distance, is_same))
-    return _forward(x, weight, bias, taps) if is_traced() else backward.apply(_SumOfShifts, x, weight, bias, taps)
+    return (_forward if is_traced() else _SumOfShifts.apply)(x, weight, bias, taps)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, taps: list[_Tap]) -> Tensor:
@@ -139,7 +139,7 @@ class _SumOfShifts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, weight = ctx.saved_tensors
+        x, weight = backward.saved_tensors(ctx)
         _, needs_weight, needs_bias, _ = ctx.needs_input_grad
         factors = cast(weight, grad.dtype).T
         d_x, d_factors = grad * factors[-1], []

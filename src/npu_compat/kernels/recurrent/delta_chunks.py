@@ -29,7 +29,7 @@ def scan(chunks: Chunks, scale: float, *tensors: Tensor | None) -> tuple[Tensor,
     """The output and the final states. `tensors` are those of `_forward`."""
     if is_traced():
         return _forward(chunks, scale, *tensors)[:2]  # type: ignore[arg-type]
-    return backward.apply(_Scan, chunks, scale, *tensors)
+    return _Scan.apply(chunks, scale, *tensors)
 
 
 def _forward(
@@ -110,7 +110,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        before, inverse, *tensors = ctx.saved_tensors
+        before, inverse, *tensors = backward.saved_tensors(ctx)
         with without_autocast(d_out):
             if torch.is_grad_enabled():
                 formula = functools.partial(_forward, ctx.chunks, ctx.scale)
