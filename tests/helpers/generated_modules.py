@@ -37,6 +37,9 @@ LOG, KEPT, SCALE = [], [], 1.0
 def note(value):
     LOG.append(value.detach().clone() if torch.is_tensor(value) else value)
 
+def alias(x):
+    return x.data
+
 def zero_what_was_kept(module, args):
     while KEPT:
         KEPT.pop().detach().zero_()
@@ -196,7 +199,12 @@ BLOCKS = [
     ["x = x * 1", "x += self.mlp(apply_rope(self.norm(x), cos, sin, self))"],
     ["x = x * 1", "h = self.norm(x)", "h += 1", "x.mul_(0.5)", "x = x + self.mlp(apply_rope(h, cos, sin, self))"],
     ["x = x * 1", "h = self.mlp(self.norm(x))", "if self.flag: x += h", "x = apply_rope(x + h, cos, sin, self)"],
-    ["x = x * 1", "h = self.mlp(self.norm(x))", "if self.flag: x.data.neg_()", "x = apply_rope(x + h, cos, sin, self)"],
+    [
+        "x = x * 1",
+        "h = self.mlp(self.norm(x))",
+        "if self.flag: alias(x).neg_()",
+        "x = apply_rope(x + h, cos, sin, self)",
+    ],
     ["x = x + apply_rope(x, cos, sin, self)", "x = x + self.mlp(self.norm(x))"],
 ]
 # What a program does between two calls.
@@ -286,7 +294,7 @@ def generate(seed):
     return source, dtype, steps
 
 
-def run(seed, is_fused, checkpoints=True):
+def run(seed, is_fused, hides_writes=True):
     """What the program observes, as pairs of a label and a value, and how often each fused operator ran."""
     source, dtype, steps = generate(seed)
     home = types.ModuleType(f"generated_{seed}_{is_fused}")
@@ -306,7 +314,8 @@ def run(seed, is_fused, checkpoints=True):
         # The layer does not look into classes that claim to be its own.
         space.update(HOME=home.__name__ if is_fused else "npu_compat.unfused", undo=undo, patch=patch)
         exec(compile(source, filename, "exec"), space)
-        if not checkpoints:
+        if not hides_writes:
+            space["alias"] = torch.Tensor.detach
             space["checkpoint"] = lambda function, *args, use_reentrant: function(*args)
         torch.manual_seed(seed)
         space["model"] = space["Block"]().to("cuda", dtype)
@@ -371,8 +380,8 @@ def check(seed):
             if (label, type(expected)) != (our_label, type(actual)):
                 return f"{our_label}: {str(actual)[:200]} in place of {label}: {str(expected)[:200]}", launches
         elif label != our_label or differs(actual, expected, 0.15 if is_rounded else 1e-3):
-            # Under checkpointing autograd misses such a write, and gives the user's own code a wrong gradient.
-            if "gradient" in label and is_forbidden_write(run(seed, is_fused=False, checkpoints=False)[0][-1][1]):
+            # Autograd misses such a write under checkpointing or through `.data`, and the user's own gradient is wrong.
+            if "gradient" in label and is_forbidden_write(run(seed, is_fused=False, hides_writes=False)[0][-1][1]):
                 break
             return f"{label} differs", launches
     switched_off = [str(each.message) for each in heard if "switched off" in str(each.message)]
