@@ -16,11 +16,11 @@ RANKS = range(2, 9)  # From op-plugin's manual for npu_rms_norm.
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if torch.jit.is_tracing():  # A trace can neither save an autograd function nor export torch_npu's operator.
-        return _plain(x, weight, eps)
+        return plain_rms_norm(x, weight, eps)
     if (result := fused_rms_norm(x, weight, eps=eps, dtype=x.dtype)) is not None:
         return result
     announce_unfused("npu_rms_norm", x)
-    return _plain(x, weight, eps)
+    return plain_rms_norm(x, weight, eps)
 
 
 def fused_rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float, dtype: torch.dtype) -> Tensor | None:
@@ -66,9 +66,10 @@ def normalize(
     return result if result.dtype is dtype else result.to(dtype)
 
 
-def _plain(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def plain_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     wide = upcast(x)
-    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+    out = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return cast(out if weight is None else out * weight, x.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -83,5 +84,5 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, reciprocal_rms = backward.saved_tensors(ctx)
         if torch.is_grad_enabled():
-            return *differentiable_gradients(functools.partial(_plain, eps=ctx.eps), grad, x, weight), None
+            return *differentiable_gradients(functools.partial(plain_rms_norm, eps=ctx.eps), grad, x, weight), None
         return *torch.ops.npu.npu_rms_norm_backward(grad, x, weight, reciprocal_rms), None

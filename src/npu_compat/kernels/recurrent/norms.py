@@ -8,26 +8,20 @@ from torch.nn import functional
 
 from npu_compat.kernels import is_fusable
 from npu_compat.kernels.checked import Fusion
-from npu_compat.kernels.norm import fused_rms_norm
+from npu_compat.kernels.norm import fused_rms_norm, plain_rms_norm
 from npu_compat.kernels.precision import cast, upcast
 from npu_compat.kernels.recurrent import checks, constants
-
-
-def _plain_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    wide = upcast(x)
-    out = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return cast(out if weight is None else out * weight, x.dtype)
 
 
 def _fused_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor | None:
     return fused_rms_norm(x, weight, eps=eps, dtype=x.dtype)
 
 
-_FUSION = Fusion("the norms of linear attention", "norm", _fused_rms_norm, _plain_rms_norm)
+_FUSION = Fusion("the norms of linear attention", "norm", _fused_rms_norm, plain_rms_norm)
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return (_FUSION if is_fusable(x) else _plain_rms_norm)(x, weight, eps)
+    return (_FUSION if is_fusable(x) else plain_rms_norm)(x, weight, eps)
 
 
 def l2_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
