@@ -263,6 +263,15 @@ def test_the_first_tensor_of_a_high_rank_works_however_it_arose(name):
     torch.testing.assert_close((card @ card).cpu(), host @ host)
 
 
+@pytest.mark.parametrize(
+    "function", [torch.Tensor.__matmul__, torch.matmul, torch.Tensor.__mul__, torch.Tensor.__sub__]
+)
+def test_an_index_may_add_several_dimensions_before_arithmetic(function):
+    x = torch.randn([2] * 5)
+    host, card = (function(each[0, 0, 0], each[:, None, :, None, :, None, None]) for each in (x, x.cuda()))
+    torch.testing.assert_close(card.cpu(), host)
+
+
 def test_rare_tensors_work_as_the_first_use_of_a_card_in_a_trace_and_after_reactivation():
     python("""
         import npu_compat, torch

@@ -29,7 +29,7 @@ GIVE_A_DTYPE: dict[str, torch.dtype] = {
 # A complex number, or a float64 scalar on the CPU, can give its dtype to the result of these.
 _ARITHMETIC = ("add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "pow", "ldexp")
 _ADD_DIMENSIONS = ("unsqueeze", "unflatten", "unfold", "stack", "as_strided")
-_OPERATOR_METHODS = ("__add__", "__radd__", "__sub__", "__mul__", "__rmul__", "__truediv__")
+_OPERATOR_METHODS = ("__add__", "__radd__", "__sub__", "__mul__", "__rmul__", "__truediv__", "__matmul__")
 _CASTS = ("float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble", "chalf")
 
 
@@ -45,6 +45,7 @@ def apply(edits: Edits) -> None:
     for name in ("repeat", "tile", "broadcast_to"):
         _wrap_everywhere(edits, name, _repeating)
     _wrap_everywhere(edits, "kron", _kron)
+    _wrap_everywhere(edits, "matmul", _matmul)
     for name in _OPERATOR_METHODS:
         torch_private.wrap_tensor_method(edits, name, _operator_method)
     # torch builds this method from the unwrapped `pow`. Its other Python operator methods call what is wrapped above.
@@ -104,15 +105,30 @@ def _recording(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operator_method(original: Callable[..., Any]) -> Callable[..., Any]:
-    tensor_type = torch.Tensor
+    tensor_type, unusual = torch.Tensor, _recording(original)
 
     def operator_method(self: torch.Tensor, other: Any) -> Any:
+        if type(self) is not tensor_type or in_function_mode():
+            return unusual(self, other)
+        if self.ndim > PLAIN_RANK or (type(other) is tensor_type and other.ndim > PLAIN_RANK):
+            record(self)  # No wrapper sees the dimensions that an index adds with None.
+            record(other)
         made = original(self, other)
-        if type(made) is tensor_type and not in_function_mode() and (made.dtype in WATCHED or made.ndim > PLAIN_RANK):
-            record(made)
-        return made
+        return record(made) if type(made) is tensor_type and made.dtype in WATCHED else made
 
     return operator_method
+
+
+def _matmul(original: Callable[..., Any]) -> Callable[..., Any]:
+    tensor_type = torch.Tensor
+
+    def matmul(*args: Any, **kwargs: Any) -> Any:
+        for factor in args:
+            if type(factor) is tensor_type and not in_function_mode() and factor.ndim > PLAIN_RANK:
+                record(factor)
+        return original(*args, **kwargs) if kwargs else original(*args)
+
+    return matmul
 
 
 def _reshaping(original: Callable[..., Any]) -> Callable[..., Any]:
