@@ -231,6 +231,11 @@ def test_cross_entropy(smoothing):
         same_with_gradients(actual, expected, [logits], [wide])
 
 
+def test_the_mean_loss_of_a_batch_with_no_labels_is_zero():
+    logits, target = torch.randn(1, 2, 8, device="cuda"), torch.full((1, 2), -100, device="cuda")
+    assert te.parallel_cross_entropy(logits, target, reduce_loss=True) == 0
+
+
 def test_tokens_are_sorted_by_expert_and_summed_again():
     routed = torch.rand(6, 4) < 0.4
     pairs = [(expert, token) for expert in range(4) for token in range(6) if routed[token, expert]]

@@ -37,4 +37,4 @@ def parallel_cross_entropy(
         normaliser = share.log() + largest
     is_ignored = target == ignore_idx
     loss = (normaliser - chosen).masked_fill(is_ignored, 0)
-    return loss.sum() / (~is_ignored).sum() if reduce_loss else loss
+    return loss.sum() / (~is_ignored).sum().clamp(min=1) if reduce_loss else loss
