@@ -39,12 +39,11 @@ def serve_sharded_inference(edits: Edits) -> None:
 
     edits.set_item(DTensor._op_dispatcher._custom_op_handlers, OPERATOR, handler)
     if release_of(torch.__version__) == (2, 8):  # Compat: torch < 2.9. It expands the call before any handler.
-        dispatch = DTensor._op_dispatcher.dispatch
 
-        def handler_first(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def handler_first(dispatch: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return (handler if operator is OPERATOR else dispatch)(operator, args, kwargs)
 
-        edits.set(DTensor._op_dispatcher, "dispatch", handler_first)
+        edits.wrap_with(DTensor._op_dispatcher, "dispatch", handler_first)
     # torch 2.10's context_parallel goes back to the table that it saw at import, which torch_npu has since replaced.
     earlier = getattr(sys.modules.get(_TORCH_RING), "exitsing_custom_ops", None)
     if earlier is not None:

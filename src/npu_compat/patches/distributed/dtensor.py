@@ -30,7 +30,7 @@ def apply(edits: Edits) -> None:
         edits.set(DTensor, "double", functools.partialmethod(_to, torch.float64))
         for operator in (_aten.repeat_interleave.self_int, _aten.to.dtype_layout):
             edits.set_item(handlers, operator, _decompose)
-        edits.wrap(DTensor._op_dispatcher, "_try_replicate_spec_for_scalar_tensor", _replicating_zeros)
+        edits.wrap_with(DTensor._op_dispatcher, "_try_replicate_spec_for_scalar_tensor", _replicating_zeros)
 
 
 def _dropout(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -71,15 +71,9 @@ def _type(self: DTensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     return torch.Tensor.type(self, dtype, non_blocking)
 
 
-def _replicating_zeros(original: Callable[..., Any]) -> Callable[..., Any]:
+def _replicating_zeros(original: Callable[..., Any], operator: Any, tensor: torch.Tensor, mesh: Any) -> Any:
     """For ``p=1``, torch_npu's dropout multiplies by a plain tensor of zeros, which DTensor would refuse."""
-
-    def spec_of(operator: Any, tensor: torch.Tensor, mesh: Any) -> Any:
-        try:
-            return original(operator, tensor, mesh)
-        except RuntimeError:
-            if operator not in (_aten.mul.Tensor, _aten.mul_.Tensor) or not on_card(tensor) or tensor.any():
-                raise
+    is_refused = tensor.numel() != 1 and not DTensor._op_dispatcher._allow_implicit_replication
+    if is_refused and operator in (_aten.mul.Tensor, _aten.mul_.Tensor) and on_card(tensor) and not tensor.any():
         return DTensor.from_local(tensor, mesh, run_check=False)._spec
-
-    return spec_of
+    return original(operator, tensor, mesh)
