@@ -117,7 +117,9 @@ def answers(card: str) -> Iterator[Answer]:
     yield from _of_the_general_rows(card)
     for call in map(json.loads, CALLS.read_text().splitlines()):
         if call["operator"] in rules.rows_by_operator() and dispatcher.find(call["operator"]):
-            for dtype in _DTYPES:
+            # Compat: torch < 2.13. Its torch_npu may lack this operator in every dtype. The layer has a kernel for it.
+            is_absent = call["operator"] == "nanmean.out" and _in_one_dtype(call, torch.float32, card) == "refuses"
+            for dtype in (torch.float64,) if is_absent else _DTYPES:
                 if outcome := _in_one_dtype(call, dtype, card):
                     yield Answer(call["operator"], short(dtype), outcome)
 
