@@ -37,7 +37,10 @@ def int8_modules(folder):
     return {name.removesuffix(".weight") for name, tensor in read(folder).items() if tensor.dtype == torch.int8}
 
 
-@pytest.mark.parametrize("code", ["F8_E4M3", "F8_E5M2", "F8_E8M0"])
+needs_e8m0 = pytest.mark.skipif(not hasattr(torch, "float8_e8m0fnu"), reason="this torch has no float8_e8m0fnu")
+
+
+@pytest.mark.parametrize("code", ["F8_E4M3", "F8_E5M2", pytest.param("F8_E8M0", marks=needs_e8m0)])
 def test_every_byte_decodes_as_in_torch(code):
     expected = torch.arange(256, dtype=torch.uint8).view(getattr(torch, floats.NAMES[code])).float()
     np.testing.assert_array_equal(floats.to_float32(np.arange(256, dtype=np.uint8), code), expected.numpy())
@@ -173,7 +176,9 @@ def converted(tmp_path, tensors, settings):
     return result
 
 
-@pytest.mark.parametrize("stored_as", ["float32", "bfloat16", "float8_e8m0fnu", "uint8"])
+@pytest.mark.parametrize(
+    "stored_as", ["float32", "bfloat16", pytest.param("float8_e8m0fnu", marks=needs_e8m0), "uint8"]
+)
 @pytest.mark.parametrize("scale_name", ["m.weight_scale_inv", "m.scale"])
 def test_ue8m0_scales(tmp_path, stored_as, scale_name):
     codes, scales, dense = quantise(torch.randn(20, 30), (8, 8), power_of_two=True)

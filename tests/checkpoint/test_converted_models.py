@@ -71,6 +71,7 @@ def test_a_real_model(tmp_path, capsys):
     """Its width, 576, is no multiple of the block."""
     from huggingface_hub import hf_hub_download
 
+    pytest.importorskip("compressed_tensors")
     # The files are fetched by name, since a mirror of the hub may not list them.
     for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
         original = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent
