@@ -1,4 +1,5 @@
 """Keeps axolotl from switching on its Triton kernels for LoRA, which it does by itself on any CUDA machine."""
+# https://github.com/axolotl-ai-cloud/axolotl/blob/067b021/src/axolotl/utils/schemas/config.py#L1901
 
 from __future__ import annotations
 

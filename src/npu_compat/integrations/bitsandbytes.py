@@ -36,6 +36,7 @@ def update_8bit_state_on_the_card(edits: Edits) -> None:
     """bitsandbytes writes the 8-bit update in plain PyTorch, but registers it for the CPU alone.
 
     torch_npu would therefore copy each parameter, its gradient and its state to the host and back in every step.
+    https://github.com/bitsandbytes-foundation/bitsandbytes/blob/0.50.2/bitsandbytes/backends/cpu/ops.py#L580
     """
     if predates("bitsandbytes", (0, 50)):
         raise Skip("this bitsandbytes is older than 0.50")

@@ -17,10 +17,12 @@ def steer_launcher(edits: Edits) -> None:
     def with_cuda_variable(original: Any) -> Callable[..., list[str]]:
         # The launcher reads its cards from the variable named here, and sets that variable for the ranks.
         # A CUDA script uses CUDA_VISIBLE_DEVICES for both, unless the user has set Ascend's variable.
+        # https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/launcher/runner.py#L449
         return lambda accelerator: original(accelerator) if derived.chosen_by_user(ASCEND) else [CUDA]
 
     def with_our_variables(original: Any) -> Callable[..., list[str]]:
         # The launcher passes a variable to other machines only if its name starts with one of these prefixes.
+        # https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/launcher/runner.py#L598
         prefixes = ["NPU_COMPAT", startup.CHILDREN_VARIABLE, startup.PYTHON_VARIABLE, "NCCL", "PYTORCH_NPU"]
         return lambda accelerator: [*original(accelerator), *prefixes]
 

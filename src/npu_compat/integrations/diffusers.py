@@ -1,4 +1,5 @@
 """Lets a diffusers pipeline take ``device_map="cuda"``. diffusers lists only the device it found, which is "npu"."""
+# https://github.com/huggingface/diffusers/blob/v0.43.0/src/diffusers/pipelines/pipeline_utils.py#L124
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import require

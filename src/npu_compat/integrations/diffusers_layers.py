@@ -1,6 +1,8 @@
 """diffusers' RMSNorm and GEGLU run the code that they run on CUDA, which the fusions then serve.
 
 Their Ascend branches raise for a CPU tensor. The norm's also gives another dtype, and GEGLU's approximates the GELU.
+https://github.com/huggingface/diffusers/blob/v0.43.0/src/diffusers/models/normalization.py#L506
+https://github.com/huggingface/diffusers/blob/v0.43.0/src/diffusers/models/activations.py#L114
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""Closes the side doors by which a project would see a second kind of card, and mix its CUDA and Ascend paths."""
+"""Keeps a project from finding both a GPU and an NPU, which would make it mix its CUDA and Ascend paths."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def _by_who_asks(original: Any) -> Callable[..., bool]:
 
 def hide_nvidia_smi_from_verl(edits: Edits) -> None:
     """verl takes its NVIDIA platform wherever `nvidia-smi` runs, and the layer supplies that command."""
+    # https://github.com/verl-project/verl/blob/1dda039/verl/plugin/platform/platform_cuda.py#L48
     module = sys.modules["verl.plugin.platform.platform_cuda"]
 
     def asking_torch_only(original: Any, platform: Any, use_smi_check: bool = False) -> bool:

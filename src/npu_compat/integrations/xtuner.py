@@ -1,4 +1,5 @@
 """Lets xtuner take its Ascend path without MindSpeed, which it imports for one function, even for a dense model."""
+# https://github.com/InternLM/xtuner/blob/b934f46/xtuner/v1/ops/moe/npu/group_gemm.py#L2
 
 from __future__ import annotations
 

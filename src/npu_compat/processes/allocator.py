@@ -86,4 +86,5 @@ def carry_over() -> str | None:
     if dropped and not derived.chosen_by_user(_NPU):
         routes.fallback("changed", source, f"{source} is carried over without {'; '.join(dropped)}.")
     # A torch_npu that reads the device-neutral variable raises if its own is set too.
+    # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/core/npu/NPUAllocatorConfig.cpp#L52
     return None if read_by_torch_npu else ",".join(kept.values()) or None

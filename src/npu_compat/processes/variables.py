@@ -51,6 +51,7 @@ def _copying(target: str, sources: tuple[str, ...], accepted: tuple[str, ...] | 
 # Compat: torch < 2.11.
 def _under_its_older_name(name: str) -> derived.Rule:
     """Up to 2.10.0, torch_npu reads the two TORCH_HCCL_ variables only without TORCH_, and only as 0 or 1."""
+    # https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/csrc/core/npu/register/OptionsManager.cpp#L205
     older_name = name.removeprefix("TORCH_")
 
     def update() -> None:

@@ -95,6 +95,7 @@ class _Slot:
             return self._for_the_rest(keys, *args, **kwargs)
 
         # torch.library.Library would refuse a real NPU kernel that another package registers later.
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/library.py#L474
         namespace, _, name = operator.name().partition("::")
         self._library = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
         if not self.was_occupied:

@@ -50,6 +50,7 @@ def wrap_builtin(edits: Edits, module: ModuleType, name: str, wrapper_of: Callab
     from torch.jit import _builtins
 
     # torch caches this set at its first call, and it must hold the unwrapped functions.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/_device.py#L13
     torch.utils._device._device_constructors()
     original = getattr(module, name)
     operator = _builtins._find_builtin(original)

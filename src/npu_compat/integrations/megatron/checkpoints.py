@@ -1,7 +1,8 @@
 """Lets a distributed checkpoint that was saved without transformer_engine load now that it can be imported.
 
-Even with local layers, Megatron then takes transformer_engine's final norm, and demands its `_extra_state` of the
-checkpoint. The stand-in has no use for that state, so it is not asked for.
+Even with local layers, Megatron then takes transformer_engine's final norm, and expects that norm's `_extra_state`
+in the checkpoint. The stand-in has no use for that state, so this patch leaves it out of the request.
+https://github.com/NVIDIA/Megatron-LM/blob/core_v0.16.1/megatron/core/transformer/transformer_block.py#L61
 """
 
 from __future__ import annotations

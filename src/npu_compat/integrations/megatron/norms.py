@@ -2,6 +2,7 @@
 
 With apex, Megatron gives every local layer its FusedLayerNorm, which asserts that the norm is a LayerNorm. Without
 apex it uses WrappedTorchNorm, which takes both kinds.
+https://github.com/NVIDIA/Megatron-LM/blob/core_v0.16.1/megatron/core/fusions/fused_layer_norm.py#L67
 """
 
 from __future__ import annotations

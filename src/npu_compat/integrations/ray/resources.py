@@ -85,6 +85,7 @@ def _count_cards(edits: Edits) -> None:
 
     _replace_static(edits, NPUAcceleratorManager, "get_current_node_num_accelerators", cards.count)
     # Ray asks CANN's Python module for the chip's name, and logs a traceback if that module is missing.
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/accelerators/npu.py#L82
     if importlib.util.find_spec("acl") is None:
         _replace_static(edits, NPUAcceleratorManager, "get_current_node_accelerator_type", chip_name)
     edits.wrap_with(Node, "__init__", starting)
@@ -138,6 +139,7 @@ def _report_gpus(edits: Edits) -> None:
             ids = original(context)
             # Ray's device manager fails if it sees two kinds of accelerator, so Ray itself is shown only the NPUs.
             # Ray Train is the exception, because it sorts its ranks by their GPU ids.
+            # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/air/_internal/device_manager/__init__.py#L58
             wants_gpu = callers.sees_cuda() or callers.calling_module().startswith("ray.train.")
             return {**ids, "GPU": list(map(str, _assigned_ids("NPU")))} if wants_gpu and ids.get("NPU") else ids
 
@@ -165,7 +167,9 @@ def _show_assigned_cards(edits: Edits) -> None:
     setter = "set_current_process_visible_accelerator_ids"
     show_npus, show_gpus = getattr(NPUAcceleratorManager, setter), getattr(NvidiaGPUAcceleratorManager, setter)
 
-    # Ray hides the NPUs from a worker that asked for GPUs, and the reverse. Here both name the same cards.
+    # Ray can hide the NPUs from a worker that asked for GPUs, and the reverse. Ray 2.61 does so only under
+    # RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO. Here both name the same cards.
+    # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/_private/utils.py#L310
     def set_npus(ids: list[str]) -> None:
         if ids or not _assigned_ids("GPU"):
             value = in_ascending_order(",".join(map(str, ids)))

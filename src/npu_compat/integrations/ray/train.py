@@ -9,6 +9,7 @@ from npu_compat.processes.visible_devices import ASCEND, CUDA
 def _sharing(original: Any, workers: Any, resource: str, variable: str) -> None:
     if variable == CUDA:
         # Ray has narrowed Ascend's variable to one card, and torch_npu reads only that variable.
+        # https://github.com/ray-project/ray/blob/ray-2.61.0/python/ray/train/v2/_internal/callbacks/accelerators.py#L77
         original(workers, resource, ASCEND)
     original(workers, resource, variable)
 

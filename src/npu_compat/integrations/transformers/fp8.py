@@ -3,6 +3,7 @@
 transformers 4.57 refuses such a checkpoint without CUDA. 5.x dequantises it on the model's device, where the cast
 from float8 fails, and only if the blocks divide every matrix. So this patch turns transformers' quantiser off, and
 gives the loader a state dict whose weights are dequantised on the host, one at a time, as they are read.
+https://github.com/huggingface/transformers/blob/v4.57.6/src/transformers/quantizers/quantizer_finegrained_fp8.py#L47
 """
 
 import inspect

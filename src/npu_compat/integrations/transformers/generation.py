@@ -1,4 +1,5 @@
 """transformers compiles the decoding step only for a list of devices, and the NPU is not on it."""
+# https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/generation/utils.py#L2475
 
 import copy
 from collections.abc import Callable

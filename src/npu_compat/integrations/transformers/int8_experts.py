@@ -1,7 +1,8 @@
 """Lets transformers 5 load the experts of a w8a8 checkpoint.
 
 transformers stacks a layer's experts into one floating-point parameter, and dequantises FP8 and packed weights for
-that (integrations/compressed_tensors.py). It drops plain int8 weights, which leaves the experts randomly initialised.
+that. It drops plain int8 weights, which leaves the experts randomly initialised.
+https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/integrations/compressed_tensors.py#L144
 """
 
 from collections.abc import Callable

@@ -16,7 +16,8 @@ from npu_compat.torch_internals.cards import on_card
 
 
 def call_as_on_cuda(edits: Edits) -> None:
-    """For an NPU it turns a float mask into a boolean one, which loses a bias. Version 4 also repeats grouped keys."""
+    """On an NPU, transformers makes a float mask boolean, which loses a bias. Version 4 also repeats grouped keys."""
+    # https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/integrations/sdpa_attention.py#L162
     edits.set(sys.modules["transformers.integrations.sdpa_attention"], "_is_torch_npu_available", False)
 
 
@@ -56,6 +57,7 @@ def keep_keys_grouped(edits: Edits, functions: dict[str, Any]) -> None:
 
 def skip_causal_masks(edits: Edits) -> None:
     # Compat: transformers < 5. It builds a mask for every unpadded batch.
+    # https://github.com/huggingface/transformers/blob/v4.57.6/src/transformers/masking_utils.py#L822
     if not predates("transformers", (5, 0)):
         raise Skip("transformers 5 does this itself")
     edits.wrap(sys.modules["transformers.masking_utils"], "_preprocess_mask_arguments", _noticing_single_samples)

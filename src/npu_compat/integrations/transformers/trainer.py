@@ -11,6 +11,7 @@ from npu_compat.processes import derived, variables
 
 def accept_tf32(edits: Edits) -> None:
     """transformers refuses ``tf32=True`` without an Ampere GPU, although the setting only permits less precision."""
+    # https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/training_args.py#L1682
     from transformers import training_args
 
     edits.wrap(training_args, "is_torch_tf32_available", lambda original: lambda: True)

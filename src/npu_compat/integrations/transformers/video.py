@@ -1,4 +1,5 @@
 """transformers refuses its torchvision video backend by torchvision's version, though the readers are back."""
+# https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/video_utils.py#L544
 
 from npu_compat.core.edits import Edits
 from npu_compat.core.table import Skip

@@ -190,6 +190,7 @@ def _math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: SdpaOpt
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     """Repeats each head. torch_npu's ``repeat_interleave`` would drop the tangent of forward-mode AD."""
+    # https://github.com/Ascend/op-plugin/blob/517f2e7/op_plugin/config/derivatives.yaml#L274
     if tensor.shape[-3] == heads:
         return tensor
     *batch, groups, length, size = tensor.shape

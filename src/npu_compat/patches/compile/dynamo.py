@@ -35,6 +35,7 @@ def apply(edits: Edits) -> None:
     edits.set(trace_rules, "get_tensor_method", functools.cache(lambda: methods().union(*WRAPPED_METHODS.items())))
     edits.wrap_with(trace_rules, "check_file", _skipping_our_wrappers)
     # Dynamo's rules name torch's functions and cache the objects, which may be the ones from before our patches.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_dynamo/trace_rules.py#L3053
     trace_rules.clear_lru_cache()
     edits.on_undo(trace_rules.clear_lru_cache)
     folded: Any = torch_variables.constant_fold_functions

@@ -24,6 +24,7 @@ def apply(edits: Edits) -> None:
     for name in ("load", "trace", "trace_module"):
         edits.wrap(torch.jit, name, _rewriting_its_result)
     # torch.jit.script cannot be wrapped, because it counts stack frames to find its caller's local names.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/jit/_script.py#L1236
     edits.wrap(_C, "_jit_script_compile", _rewriting_its_result)
     edits.wrap(torch.jit._recursive, "create_script_module", _rewriting_its_result)
 

@@ -37,6 +37,7 @@ def apply(edits: Edits) -> None:
 
 def _starting_the_card(original: Callable[[int], Any]) -> Callable[[int], Any]:
     """torch_npu creates only the current card's default stream. For another card it raises, or gives a null stream."""
+    # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/core/npu/NPUStream.cpp#L523
     started: set[int] = set()
 
     def stream_of(index: int) -> Any:

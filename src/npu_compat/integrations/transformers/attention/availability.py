@@ -1,4 +1,5 @@
 """Makes transformers find the flash_attn stand-in. Its own checks want a CUDA device, and remember their answers."""
+# https://github.com/huggingface/transformers/blob/v4.57.6/src/transformers/utils/import_utils.py#L1199
 
 from __future__ import annotations
 

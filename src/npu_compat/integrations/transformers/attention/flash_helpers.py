@@ -39,6 +39,7 @@ def route(edits: Edits) -> None:
 
 def _replace_built_in_functions(edits: Edits, helpers: ModuleType) -> None:
     """transformers' own NPU functions drop windows, and version 5 picks them even if flash_attn is there."""
+    # https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/modeling_flash_attention_utils.py#L189
     if importlib.util.find_spec(_BUILT_IN):
         built_in, stand_in = map(importlib.import_module, (_BUILT_IN, "npu_compat.standins.flash_attn"))
         for name in _FUNCTIONS:

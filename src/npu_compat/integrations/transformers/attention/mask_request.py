@@ -100,6 +100,7 @@ class MaskRequest:
 
     def prepared(self, band: Band, packing: Packing) -> PreparedMask:
         """transformers leaves packing out of the request if the model has a cache, so it is added here."""
+        # https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/masking_utils.py#L876
         copies = tuple(self.read(packing))
         if copies not in self._prepared:
             self._prepared[copies] = self._prepare(band, *copies)

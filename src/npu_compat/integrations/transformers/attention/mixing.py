@@ -123,7 +123,7 @@ def _has_attention(model: Any) -> bool:
 
 
 def _why_the_architecture_mixes(model: Any) -> str | None:
-    """What other than attention reaches along a row. Dynamo can trace this."""
+    """Names what, apart from attention, would mix the samples packed in one row. Dynamo can trace this."""
     config = model.config
     if (
         getattr(model, "_is_stateful", False)

@@ -1,6 +1,7 @@
 """PaliGemma in transformers 4 builds a dense mask itself, and under flash-attn drops its bidirectional prefix."""
 
 # Compat: transformers < 5. The whole file.
+# https://github.com/huggingface/transformers/blob/v4.57.6/src/transformers/models/paligemma/modeling_paligemma.py#L171
 
 from __future__ import annotations
 

@@ -24,6 +24,7 @@ _MISINFORMS_FLASH = {
     "moshi",  # A static cache is cut to a window that the layers do not have.
 }
 # Compat: transformers < 5. GPT-2's padded batch is not causal, and SEW does not shorten its padding mask.
+# https://github.com/huggingface/transformers/blob/v4.57.6/src/transformers/models/gpt2/modeling_gpt2.py#L333
 _MISINFORMED_FLASH_IN_VERSION_4 = {"gpt2", "sew"}
 # The configs in which "npu_fused" was replaced, by id and new name. Inner models that share one see only that name.
 _renamed_configs: weakref.WeakValueDictionary[tuple[int, str | None], Any] = weakref.WeakValueDictionary()
