@@ -39,6 +39,7 @@ def start_watching() -> None:
         edits.set(torch.nn.Parameter, "data", Tensor.data)  # Optimizers use a parameter's all the time.
         edits.set(Tensor, "data", _WatchedData(Tensor.data, observer))
         # torch refuses to swap a tensor to which the observer still holds a weak reference.
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/__init__.py#L44
         edits.wrap(torch.utils, "swap_tensors", functools.partial(_reporting_first, observer))
 
 
@@ -87,6 +88,7 @@ def _watch_collectives(edits: Edits, observer: _Observer) -> None:
         if name.startswith("c10d::") and name.endswith("_"):
             registry.wrap_key(edits, dispatcher.find(name), registry.BACKEND_SELECT, kernel)
     # torch_npu's batch_isend_irecv and its uneven collectives call the group directly, past the dispatcher.
+    # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/distributed/distributed_c10d.py#L156
     group = torch_npu._C._distributed_c10d.ProcessGroupHCCL
     for name in dir(group):
         if name != "send" and "torch.Tensor" in (getattr(group, name).__doc__ or ""):

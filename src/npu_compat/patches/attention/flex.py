@@ -35,6 +35,7 @@ def _accepting_the_card(original: Callable[..., None]) -> Callable[..., None]:
 
 def _sorting_floats(original: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     """torch lists the visible blocks by sorting integers, which the card does on its slow AI CPU, with a warning."""
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/attention/flex_attention.py#L428
 
     def dense_to_ordered(dense_mask: Tensor) -> Any:
         if not on_card(dense_mask):

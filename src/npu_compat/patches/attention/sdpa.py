@@ -45,6 +45,7 @@ def serve_sharded_inference(edits: Edits) -> None:
 
         edits.wrap_with(DTensor._op_dispatcher, "dispatch", handler_first)
     # torch 2.10's context_parallel goes back to the table that it saw at import, which torch_npu has since replaced.
+    # https://github.com/pytorch/pytorch/blob/v2.10.0/torch/distributed/tensor/experimental/_context_parallel/_attention.py#L936
     earlier = getattr(sys.modules.get(_TORCH_RING), "exitsing_custom_ops", None)
     if earlier is not None:
         edits.set_item(earlier, OPERATOR, handler)

@@ -94,7 +94,8 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
 
 
 def _needs_its_device_named(tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """In a cast that names no device, torch_npu ignores `copy` and narrows float64 (its ToKernelNpu.cpp)."""
+    """In a cast that names no device, torch_npu narrows float64, and its older releases also ignore `copy`."""
+    # https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/csrc/aten/common/ToKernelNpu.cpp#L160
     after_device = args[1:] if args and args[0] is None else args
     dtype = after_device[0] if after_device else kwargs.get("dtype")
     if (dtype is torch.float64 or dtype is float) and rare_tensors.is_on() and on_card(tensor):

@@ -39,6 +39,7 @@ def apply(edits: Edits) -> None:
 
 def _allow_torch_npus_names(edits: Edits) -> None:
     """Some releases of torch_npu store a tensor as a call of its own function, which others refuse to load."""
+    # https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/utils/storage.py#L65
     if _FORMAT_MODULE not in sys.modules:  # Compat: torch < 2.6. Its torch_npu has no class for a format's number.
         module = ModuleType(_FORMAT_MODULE)
         vars(module)["Format"] = type("Format", (int,), {"__module__": _FORMAT_MODULE})
@@ -89,6 +90,7 @@ def _without_naming_torch_npu(original: Callable[..., Any]) -> Callable[..., Any
 
 def _leaving_old_files_to_torch(original: Callable[..., Any]) -> Callable[..., Any]:
     # Compat: torch < 2.13. Its torch_npu loads the older format onto the CPU, wherever it was saved or asked for.
+    # https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/utils/serialization.py#L283
 
     def load(f: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.serialization._open_file_like(f, "rb") as file:

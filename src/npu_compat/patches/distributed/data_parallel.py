@@ -17,6 +17,7 @@ def apply(edits: Edits) -> None:
     for copy in (_broadcast, _broadcast_out, _broadcast_coalesced, _scatter, _scatter_out, _gather, _gather_out):
         edits.set(torch._C, copy.__name__, copy)
     # parallel_apply imports torch.cuda's _get_device_index, which rejects NPU devices. The generic one accepts them.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parallel/parallel_apply.py#L7
     edits.set(sys.modules["torch.nn.parallel.parallel_apply"], "_get_device_index", torch._utils._get_device_index)
 
 

@@ -73,6 +73,7 @@ def _type(self: DTensor, dtype: Any = None, non_blocking: bool = False) -> Any:
 
 def _replicating_zeros(original: Callable[..., Any], operator: Any, tensor: torch.Tensor, mesh: Any) -> Any:
     """For ``p=1``, torch_npu's dropout multiplies by a plain tensor of zeros, which DTensor would refuse."""
+    # https://github.com/Ascend/op-plugin/blob/517f2e7/op_plugin/ops/opapi/DropoutKernelNpuOpApi.cpp#L29
     is_refused = tensor.numel() != 1 and not DTensor._op_dispatcher._allow_implicit_replication
     if is_refused and operator in (_aten.mul.Tensor, _aten.mul_.Tensor) and on_card(tensor) and not tensor.any():
         return DTensor.from_local(tensor, mesh, run_check=False)._spec

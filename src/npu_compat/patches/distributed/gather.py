@@ -19,6 +19,7 @@ from npu_compat.torch_internals.cards import on_card
 def apply(edits: Edits) -> None:
     edits.wrap(dist.ProcessGroup, "gather", _gathering_on_every_rank)
     # torch_npu replaces these two functions by its own, which lack `group_dst` and do not serve gloo.
+    # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/distributed/distributed_c10d.py#L167
     for name, wrapper_of in (("gather", _gather), ("gather_object", _taking_a_group_rank)):
         edits.wrap(distributed_c10d, name, wrapper_of)
         edits.set(dist, name, getattr(distributed_c10d, name))

@@ -62,6 +62,7 @@ def patch_backend(edits: Edits) -> None:
 
 
 # Compat: torch < 2.7. It refuses a `device_id` whose type is not "cuda".
+# https://github.com/pytorch/pytorch/blob/v2.6.0/torch/distributed/distributed_c10d.py#L1862
 def _binding_the_device_afterwards(original: Callable[..., Any]) -> Callable[..., Any]:
     def new_group(*args: Any, device_id: Any = None, **kwargs: Any) -> Any:
         if device_id is None or device_id.type != "npu" or device_id.index is None:
@@ -112,6 +113,7 @@ def _taking_a_priority(original: Callable[..., None]) -> Callable[..., None]:
 
 def _allowing_bf16_hooks(original: Callable[..., None]) -> Callable[..., None]:
     """DDP refuses hooks named bf16_compress_* without a CUDA build. HCCL reduces bf16, so the name is hidden."""
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parallel/distributed.py#L2485
 
     def check(self: Any, hook: Any) -> None:
         nameless = functools.update_wrapper(functools.partial(hook), hook)
@@ -145,6 +147,7 @@ def patch_fsdp(edits: Edits) -> None:
 
 
 # Compat: torch < 2.11. Its torch_npu replaces ShardedGradScaler by a class that lacks the first parameter.
+# https://github.com/Ascend/pytorch/blob/v7.2.0-pytorch2.7.1/torch_npu/npu/amp/sharded_grad_scaler.py#L89
 def _ignoring_a_device(original: Callable[..., None]) -> Callable[..., None]:
     def init(self: Any, *args: Any, device: Any = None, **kwargs: Any) -> None:
         starts_with_a_device = bool(args) and isinstance(args[0], str | torch.device)

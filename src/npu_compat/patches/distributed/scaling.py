@@ -3,6 +3,7 @@
 torch_npu scales with ordinary in-place operators. Autograd records those, so an averaged loss has its gradient divided,
 and a parameter is refused. It also divides only after the sum, which overflows in float16. Before its release 26.0 it
 has no PREMUL_SUM, and since then it scales the caller's input in place.
+https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/distributed/ProcessGroupHCCL.cpp#L4815
 """
 
 from __future__ import annotations

@@ -55,6 +55,7 @@ def follow_group_timeout(edits: Edits) -> None:
         follow(timeout)
         # For each group whose timeout is shorter than HCCL's, torch_npu warns that HCCL's log may be missing. NCCL's
         # usual ten minutes are such a timeout. It does not check torch's default, and reads the option at each call.
+        # https://github.com/Ascend/pytorch/blob/9e73e70/torch_npu/csrc/distributed/ProcessGroupHCCL.cpp#L1251
         group.timeout = dist.default_pg_timeout
         backend = create()
         if timeout != dist.default_pg_timeout:

@@ -49,6 +49,7 @@ def apply(edits: Edits) -> None:
     for name in _OPERATOR_METHODS:
         torch_private.wrap_tensor_method(edits, name, _operator_method)
     # torch builds this method from the unwrapped `pow`. Its other Python operator methods call what is wrapped above.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_tensor.py#L1124
     as_operator = torch._tensor._handle_torch_function_and_wrap_type_error_to_not_implemented
     torch_private.wrap_tensor_method(edits, "__pow__", lambda original: as_operator(torch.Tensor.pow))
     for name in _CASTS:

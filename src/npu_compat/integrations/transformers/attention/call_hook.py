@@ -39,6 +39,7 @@ def install(edits: Edits, model_class: Any) -> None:
     edits.set(model_class, "__call__", __call__)
     masking = sys.modules.get("transformers.masking_utils")
     # Compat: torch < 2.6. There transformers 4 finds the packed samples, and then leaves them out of its mask.
+    # https://github.com/huggingface/transformers/blob/v4.57.6/src/transformers/masking_utils.py#L820
     ignores_samples = predates("torch", (2, 6)) and predates("transformers", (5, 0))
     if hasattr(masking, "find_packed_sequence_indices") and not ignores_samples:
         edits.wrap(masking, "_preprocess_mask_arguments", _noting_the_samples)
