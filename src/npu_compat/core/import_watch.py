@@ -129,6 +129,12 @@ class InterposedLoader:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Programs keep the result of `find_spec` as a flag, and copy or pickle it. The copy gets the real loader."""
+        import copy
+
+        return copy.copy, (self._loader,)
+
     def exec_module(self, module: Any) -> None:
         # The module keeps its real loader, which importlib.resources and reload() look at.
         module.__loader__ = module.__spec__.loader = self._loader

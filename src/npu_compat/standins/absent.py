@@ -22,7 +22,8 @@ def absent_names(module: str) -> Callable[[str], NoReturn]:
 
     def refuse(name: str) -> NoReturn:
         # hasattr() needs an AttributeError, but "from ... import" would replace that error's message with its own.
-        is_import = _is_importing(sys._getframe().f_back)
+        # Python also needs an AttributeError before it looks for a submodule in sys.modules, where a mock may be.
+        is_import = _is_importing(sys._getframe().f_back) and f"{module}.{name}" not in sys.modules
         raise (ImportError if is_import else AttributeError)(not_supplied(f"{module}.{name}"))
 
     return refuse

@@ -1,5 +1,6 @@
 """How the stand-in looks to code that probes for flash-attn."""
 
+import copy
 import importlib
 import importlib.metadata
 import importlib.util
@@ -7,6 +8,7 @@ import inspect
 import math
 import pickle
 import pkgutil
+import sys
 
 import flash_attn
 import pytest
@@ -39,6 +41,20 @@ def test_it_has_a_spec_and_metadata():
 def test_what_is_absent_says_so(statement):
     with pytest.raises(ImportError, match="not supplied by npu_compat"):
         exec(statement, {})
+
+
+def test_a_submodule_that_the_program_supplies_is_found(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn.supplied", math)
+    import flash_attn.supplied as by_name
+    from flash_attn import supplied
+
+    assert by_name is supplied is math
+
+
+def test_the_spec_can_be_copied_and_pickled(monkeypatch):
+    monkeypatch.delitem(sys.modules, "flash_attn")
+    spec = importlib.util.find_spec("flash_attn")
+    assert copy.deepcopy(spec).origin == pickle.loads(pickle.dumps(spec)).origin == flash_attn.__file__
 
 
 @pytest.mark.parametrize("name", ["flash_attn.cute", "flash_attn_interface", "flash_attn_3", "flash_attn_2_cuda"])
