@@ -54,8 +54,8 @@ def packed_lstm():
 
 
 @probe("missing-kernels")
-def strides():
-    assert torch.ones(1, device="cuda").new_empty_strided((2, 3), (1, 2)).stride() == (1, 2)
+def nanmean_into():
+    agree(lambda x: torch.nanmean(x, 0, out=x.new_empty(2)), torch.rand(3, 2))
 
 
 @probe("sparse-tensors")

@@ -33,7 +33,7 @@ PATCHES: tuple[Patch, ...] = (
         "missing-kernels",
         "torch",
         "patches.operators.missing:apply",
-        "`conj_physical_` works, `mode` and `nanmean` take `out=`, and a gradient has its parameter's strides.",
+        "`conj_physical_` works, and `mode` and `nanmean` take `out=`.",
         deferred=True,
     ),
     Patch(

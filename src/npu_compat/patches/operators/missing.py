@@ -22,13 +22,6 @@ def apply(edits: Edits) -> None:
     for operator, kernel in kernels.items():
         if not registry.has_kernel(operator, registry.NPU):
             registry.replace(edits, operator, kernel)
-    # torch_npu's kernel ignores the strides, and autograd calls it to give a gradient the layout of its parameter.
-    registry.replace(edits, _aten.new_empty_strided.default, _new_empty_strided)
-
-
-def _new_empty_strided(tensor: Tensor, size: list[int], stride: list[int], **options: Any) -> Tensor:
-    options.update(dtype=options.get("dtype") or tensor.dtype, device=options.get("device") or tensor.device)
-    return torch.empty_strided(size, stride, **options)
 
 
 def _conjugate_in_place(tensor: Tensor) -> Tensor:
