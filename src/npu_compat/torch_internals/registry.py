@@ -174,6 +174,13 @@ def add_to_library(library: Any, name: str, key: str, kernel: Kernel, with_keyse
         library.m.impl(name, key, kernel, with_keyset)
 
 
+def share_cuda_kernel(custom_op: Any) -> None:
+    """Register the CUDA kernel of a user's ``custom_op`` for the NPU too, unless that has one. It is never undone."""
+    kernels = custom_op._backend_fns
+    if "cuda" in kernels and "npu" not in kernels:
+        custom_op.register_kernel("npu", kernels["cuda"])
+
+
 def has_kernel(operator: Any, key: str) -> bool:
     """Whether the operator has a kernel for this very key. Our handlers do not count, since they compute nothing."""
     slot = _slots.get((dispatcher.name_of(operator), key))

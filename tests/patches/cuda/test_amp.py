@@ -240,3 +240,19 @@ def test_a_custom_operators_autocast_rule_for_cuda_holds(way):
     with torch.autocast("cuda"):
         assert (sine(x).dtype, sine(x.cpu()).dtype) == (torch.bfloat16, torch.float)
     assert sine(x).dtype == torch.float
+
+
+def test_a_custom_operator_from_before_the_layer_keeps_its_cuda_kernel_and_autocast_rule():
+    python("""
+        import npu_compat, torch
+        npu_compat.deactivate()
+        @torch.library.custom_op("early::twice", mutates_args=(), device_types="cuda")
+        def twice(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+        if has_rule := hasattr(twice, "register_autocast"):
+            twice.register_autocast("cuda", torch.bfloat16)
+        npu_compat.activate()
+        x = torch.ones(1, device="cuda")
+        with torch.autocast("cuda"):
+            assert (twice(x).item(), twice(x).dtype) == (2, torch.bfloat16 if has_rule else torch.float)
+    """)

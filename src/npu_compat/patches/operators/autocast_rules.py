@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._library.utils import lookup_op
 
 from npu_compat.core import routes
@@ -51,6 +52,11 @@ def apply(edits: Edits) -> None:
     if hasattr(torch.library, "register_autocast"):  # Compat: torch < 2.7. It lacks this function.
         for owner in (torch.library, torch.library.CustomOpDef):
             edits.wrap_with(owner, "register_autocast", functools.partial(_for_the_npu_too, edits))
+    for earlier in list(OPDEFS.values()):  # These were defined before the layer was on.
+        # Compat: torch < 2.13. It may keep CUDA's dtype in an attribute of its own.
+        dtype = vars(earlier).get("_autocast_cuda_dtype") or vars(earlier).get("_autocast_dtype", {}).get("cuda")
+        if dtype is not None:
+            _add_custom_rule(edits, earlier._opoverload, dtype)
 
 
 def _add_rules(edits: Edits) -> None:
@@ -64,11 +70,15 @@ def _for_the_npu_too(
 ) -> Any:
     """A custom operator's autocast rule for "cuda" also holds on the NPU."""
     result = original(op, device_type, cast_inputs, **kwargs)
-    operator = lookup_op(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
-    if device_type == "cuda" and not registry.has_kernel(operator, registry.AUTOCAST):
-        kernel = functools.partial(_autocast, operator, lambda dtypes: cast_inputs)
-        registry.add_kernel(edits, operator, registry.AUTOCAST, kernel)
+    if device_type == "cuda":
+        _add_custom_rule(edits, lookup_op(op) if isinstance(op, str) else getattr(op, "_opoverload", op), cast_inputs)
     return result
+
+
+def _add_custom_rule(edits: Edits, operator: Any, dtype: torch.dtype) -> None:
+    if not registry.has_kernel(operator, registry.AUTOCAST):
+        kernel = functools.partial(_autocast, operator, lambda dtypes: dtype)
+        registry.add_kernel(edits, operator, registry.AUTOCAST, kernel)
 
 
 def _is_eligible(value: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 
 from npu_compat.core.callers import IS_APPLICATION
 from npu_compat.core.edits import Edits
@@ -17,6 +18,8 @@ _NPU_KEYS = {f"{layer}CUDA": f"{layer}PrivateUse1" for layer in ("", "Autograd",
 def apply(edits: Edits) -> None:
     edits.wrap_with(torch.library.CustomOpDef, "register_kernel", _register_kernel)
     edits.wrap_with(torch.library.Library, "impl", _impl)
+    for earlier in list(OPDEFS.values()):  # These were defined before the layer was on.
+        registry.share_cuda_kernel(earlier)
 
 
 def _register_kernel(original: Any, self: Any, device_types: Any, *args: Any, **kwargs: Any) -> Any:
