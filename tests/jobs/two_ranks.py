@@ -334,7 +334,8 @@ def check_composite_operators_on_a_dtensor():
         x, reference = distribute_tensor(whole, mesh, [Shard(0)]).requires_grad_(), whole.clone().requires_grad_()
         out, expected = function(x), function(reference)
         out.backward(out.detach()), expected.backward(expected.detach())
-        with torch.inference_mode():
+        # Compat: torch < 2.8. In inference mode its DTensor lacks most composite operators, on any device.
+        with torch.inference_mode() if torch.__version__ >= "2.8" else torch.no_grad():
             inferred = function(distribute_tensor(whole, mesh, [Shard(0)])).to_local()
         assert out is not x
         for local, wanted in ((out.to_local(), expected), (inferred, expected), (x.grad.to_local(), reference.grad)):
