@@ -128,6 +128,13 @@ def test_random_numbers_follow_the_generator_of_the_card_alone():
     assert torch.equal(torch.rand(8, device="npu"), first)
 
 
+def test_inactive_dropout_draws_no_random_number_under_inference_mode():
+    x, state = torch.ones(4, device="npu"), torch.npu.get_rng_state()
+    with torch.inference_mode():
+        assert F.dropout(x, 0.5, training=False) is x
+    assert torch.equal(torch.npu.get_rng_state(), state)
+
+
 def test_dropout_passes_gradients_where_it_passed_values():
     torch.manual_seed(0)
     x = torch.ones(1001, device="npu", requires_grad=True)

@@ -41,7 +41,7 @@ _KEPT = {
     "_reshape_alias", "view_as_real", "view_as_complex", "squeeze", "unsqueeze", "set_", "resize_", "resize_as_",
     "is_set_to", "record_stream", "is_pinned", "_pin_memory", "contiguous", "scaled_dot_product_attention",
     "_copy_from_and_resize", "_copy_from", "_to_copy", "to", "_pad_packed_sequence", "convolution",
-    "new_empty_strided",
+    "new_empty_strided", "dropout",
 }  # fmt: skip
 # Likewise those of its npu_ operators that have one of these in their name. Some gradients are made of other
 # operators; one that is not reaches the emulated CANN, which refuses it.
