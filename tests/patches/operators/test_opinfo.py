@@ -21,6 +21,10 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # These pairs fail on the emulator, so they are kept out of the sample.
 KNOWN_FAULTS = {
     "addbmm": ((torch.float32, torch.float16), "the emulator cannot grow the first argument of addbmm_"),
+    "addr": (
+        (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+        "behind a guard the CPU grows the first argument of addr_, which the emulator cannot",
+    ),
     "stft": ((torch.float32, torch.float64), "torch_npu has no gradient for the window"),
     "nn.functional.max_unpool2d.grad": (FLOATS, "torch_npu refuses the memory format that the gradient asks for"),
     "grid_sampler_2d": ((torch.bfloat16,), "the layer computes in float32, and the CPU in bfloat16"),
