@@ -2,10 +2,12 @@ import json
 import os
 import sys
 import textwrap
+from importlib.metadata import version
 
 import pytest
 
 from npu_compat.cli import main, selftest
+from npu_compat.core.versions import release_of
 from npu_compat.selftest import plan
 from npu_compat.selftest.results import Figure, Measure, Result
 from support import card_environment, laptop_environment, run
@@ -42,7 +44,9 @@ def test_everything_passes_on_emulated_cards_and_no_speed_is_given(tmp_path):
     )
     results = document["results"]
     assert {result["check"] for result in results} == {*plan.CHECKS, *plan.BENCHMARKS}
-    assert [result for result in results if result["status"] != "pass"] == []
+    # Compat: torch < 2.8. Its torch_npu has no sinks, so that check is skipped.
+    lacking = {("operators.sink", "skip")} if release_of(version("torch")) < (2, 8) else set()
+    assert {(result["check"], result["status"]) for result in results if result["status"] != "pass"} == lacking
     assert [result["card"] for result in results if result["check"] == "matmul.float16"] == [0, 1]
     assert {figure["value"] for result in results for figure in result["figures"]} == {None}
     assert not any(unit in printed for unit in ("TFLOP", "GB/s", " ms"))
