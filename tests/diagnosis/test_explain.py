@@ -458,3 +458,10 @@ def test_a_chinese_line_is_printed_in_an_ascii_locale(tmp_path):
     (tmp_path / "run.log").write_text(FAILED_RUN, encoding="gbk")
     done = cli("explain", tmp_path / "run.log", env=laptop_environment(PYTHONIOENCODING="ascii"), status=1)
     assert "out of memory" in done.stdout and not done.stderr
+
+
+def test_the_argument_checks_that_attention_stand_ins_share_are_explained():
+    error = "ValueError: q, k and v have head sizes 16, 8 and 16: the first two must be equal, and none may be 0"
+    frame = 'File "/a/npu_compat/attention/checks.py", line 57, in shapes\n    raise ValueError(\n'
+    assert [each.error.name for each in find_in_text(frame + error)] == ["stand-in-refused"]
+    assert [each.error.name for each in find_in_text(error)] == ["stand-in-message"]

@@ -7,7 +7,7 @@ import functools
 import re
 from pathlib import Path
 
-_FOLDERS = [Path(__file__).parents[2] / name for name in ("standins", "kernels")]
+_SOURCES = ("standins/**/*.py", "kernels/**/*.py", "attention/checks.py")
 _FEWEST_CHARACTERS = 20  # A shorter message may be anyone's.
 _LONGEST_LINE = 600
 
@@ -25,7 +25,7 @@ def _pattern_of(error: ast.expr | None) -> str | None:
 
 @functools.cache
 def _messages() -> re.Pattern[str]:
-    sources = (file.read_bytes() for folder in _FOLDERS for file in sorted(folder.rglob("*.py")))
+    sources = (file.read_bytes() for each in _SOURCES for file in sorted(Path(__file__).parents[2].glob(each)))
     nodes = (node for source in sources if b"raise " in source for node in ast.walk(ast.parse(source)))
     patterns = (_pattern_of(node.exc) for node in nodes if isinstance(node, ast.Raise))
     return re.compile(f"(?:{'|'.join(filter(None, patterns))})$")

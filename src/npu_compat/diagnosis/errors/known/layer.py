@@ -26,13 +26,19 @@ ERRORS = (
         (" is not supplied by npu_compat",),
         unless=HARMLESS,
         replaces="stand-in-refused",
-        detail=r"([\w.]+) is not supplied",
+        detail=r"((?:\w+ of type )?[\w.]+) is not supplied",
     ),
     KnownError(
         "stand-in-refused",
         "npu_compat's stand-in for a CUDA package refused a call: {}.",
         f"{_CHANGE_THE_CALL} The frame above the stand-in's is the caller.",
-        ("npu_compat/standins/", "npu_compat/kernels/", "npu_compat's ", "Error: npu_compat does not support "),
+        (
+            "npu_compat/standins/",
+            "npu_compat/kernels/",
+            "npu_compat/attention/checks.py",
+            "npu_compat's ",
+            "Error: npu_compat does not support ",
+        ),
         only_if=rf"(?s){_RAISED_THERE}.*(?:{_MESSAGE_OR_TYPE})|"
         rf"(?=(?:Error|Exception): .*npu_compat(?:'s| does) ){_MESSAGE}",
         unless=HARMLESS,
