@@ -39,3 +39,33 @@ def test_a_script_named_like_a_test_is_a_job(tmp_path):
     assert main(["scan", str(tmp_path)]) == 1
     (tmp_path / "test_net.py").write_text("import cupy\ndef test_it(): pass")
     assert main(["scan", str(tmp_path)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "summary"),
+    [
+        ("PYTHONPATH=$PWD/vendor:$PYTHONPATH python train.py", 1, "1 blocker"),
+        ("python $SCRIPT", 0, "1 that may stop your job"),
+        ("echo Now run train.py\npython -m pip install tqdm", 0, "nothing that the layer cannot fix"),
+    ],
+)
+def test_what_a_shell_script_starts(script, status, summary, tmp_path, capsys):
+    (tmp_path / "vendor").mkdir()
+    (tmp_path / "vendor/kernels.py").write_text("import cupy")
+    (tmp_path / "train.py").write_text("import kernels")
+    (tmp_path / "run.sh").write_text(script)
+    assert main(["scan", str(tmp_path / "run.sh")]) == status
+    assert summary in capsys.readouterr().out
+
+
+def test_an_option_too_deeply_nested_to_evaluate_is_unsure(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(f"fused = a{'.b()' * 400}\nif fused:\n    import cupy")
+    assert main(["scan", str(tmp_path)]) == 0
+    assert "1 that may stop your job" in capsys.readouterr().out
+
+
+def test_a_shell_script_that_is_named_is_no_mere_example(tmp_path):
+    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/run.sh").write_text("accelerate launch --mixed_precision fp8 $SCRIPT")
+    assert main(["scan", str(tmp_path / "examples/run.sh")]) == 1

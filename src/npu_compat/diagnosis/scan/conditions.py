@@ -20,13 +20,17 @@ _ASKS_FOR_CUDA = re.compile(
     re.IGNORECASE,
 )
 _ASKS_FOR_TORCH = re.compile(r"\b(dist|distributed|cudnn|nccl)\.is_(nccl_)?available|\bis_torch_available")
+_ASKS_FOR_AN_NPU = re.compile(r"\bnpu\.is_available|\bis_(torch_)?npu_available")
+_NAMES_A_DEVICE = re.compile(r"dev|\btype\b|accel|platform", re.IGNORECASE)
 _ABSENT_PACKAGES = {re.split("[._]", name)[0] for each in INCOMPATIBILITIES for name in each.modules.split()}
+_ORDINARY_WORDS = {"torch", "transformers", "fast", "simple", "auto", "deep", "diff", "dropout", "fused"}
 _NAMES_AN_ABSENT_PACKAGE = re.compile(
-    "|".join(_ABSENT_PACKAGES - {"torch", "transformers", "fast", "simple", "auto"})
-    + "|nvml|sage|TYPE_CHECKING|CUDA_HOME",
+    "|".join(_ABSENT_PACKAGES - _ORDINARY_WORDS) + "|deep_?(ep|gemm)|nvml|(?<![a-z])sage|TYPE_CHECKING|CUDA_HOME",
     re.IGNORECASE,
 )
 _ONLY_REPORTS = re.compile(r"print|log|traceback|warn|exc|destroy|clean|close|write|format|str$", re.IGNORECASE)
+_EXITS = re.compile(r"(exit|quit|sys\.exit|os\._exit|\w*parser\.(error|exit))\(")
+_HANDLES_ONLY_MEMORY = re.compile(r"out of memory|\boom\b|_oom", re.IGNORECASE)
 _NAMES_A_STAND_IN = re.compile(rf"(?<![a-z])({'|'.join(STAND_INS)}|flash$)(?![a-z]|_3|_4|_interface)", re.IGNORECASE)
 
 
@@ -62,7 +66,7 @@ class Guard(NamedTuple):
             names = _exceptions_in(handler.type) if handler.type else _CATCH_ALL
             ending = exception_from(handler.body)
             if ending is None:
-                caught |= names
+                caught |= frozenset() if _handles_only_memory(handler) else names
             elif Guard(caught=names).handles("ImportError") and not Guard(caught=caught).handles("ImportError"):
                 return self._replace(caught=caught, raises=ending)
         return self._replace(caught=caught)
@@ -76,6 +80,14 @@ class Guard(NamedTuple):
 
 def _exceptions_in(node: ast.expr) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", ast.unparse(node).replace("ModuleNotFoundError", "ImportError")))
+
+
+def _handles_only_memory(handler: ast.ExceptHandler) -> bool:
+    """Whether a handler skips a batch that ran out of memory, and raises any other error again."""
+    tests = (each for each in handler.body if isinstance(each, ast.If))
+    return any(_HANDLES_ONLY_MEMORY.search(ast.unparse(each.test)) for each in tests) and any(
+        isinstance(each, ast.Raise) for each in ast.walk(handler)
+    )
 
 
 def exception_from(block: list[ast.stmt]) -> str | None:
@@ -94,7 +106,9 @@ def _exception_from(statement: ast.stmt) -> str | None:
         if isinstance(statement.exc, ast.Call):
             return ast.unparse(statement.exc.func).replace("ModuleNotFoundError", "ImportError").rpartition(".")[2]
         return "ImportError"
-    is_exit = isinstance(statement, ast.Expr) and re.match(r"(sys\.)?exit\(", ast.unparse(statement))
+    if isinstance(statement, ast.If):
+        return exception_from(statement.orelse) and exception_from(statement.body)
+    is_exit = isinstance(statement, ast.Expr) and _EXITS.match(ast.unparse(statement))
     return "SystemExit" if is_exit else None
 
 
@@ -110,8 +124,9 @@ def fills_a_cache(node: ast.If) -> bool:
 class Machine(NamedTuple):
     """What a module finds when it asks about the machine."""
 
-    sees_cuda: bool
-    absent: Container[str]  # The names that a caught import leaves unset, None or False.
+    sees_cuda: bool = True
+    sees_npu: bool = True
+    absent: Container[str] = ()  # The names that a caught import leaves unset, None or False.
 
     def outcome_of(self, test: ast.expr, guesses: bool = True) -> bool | None:
         """How a test comes out, or None if that depends on the job. The guess is that an unknown package is absent."""
@@ -134,6 +149,8 @@ class Machine(NamedTuple):
             return False
         if _ASKS_FOR_CUDA.search(text):
             return self.sees_cuda
+        if _ASKS_FOR_AN_NPU.search(text):
+            return self.sees_npu
         if _ASKS_FOR_TORCH.search(text):
             return True
         if not _ASKS_FOR_A_PACKAGE.search(text):
@@ -143,8 +160,8 @@ class Machine(NamedTuple):
         return False if guesses or _NAMES_AN_ABSENT_PACKAGE.search(text) else None
 
     def _equals(self, left: ast.expr, constant: object, guesses: bool) -> bool | None:
-        if constant == "cuda":
-            return self.sees_cuda
+        if constant == "cuda":  # An option such as `kernel` may have this value too.
+            return self.sees_cuda if _NAMES_A_DEVICE.search(ast.unparse(left)) else None
         if constant == "cpu" and ast.unparse(left).endswith("device.type"):
             return False if self.sees_cuda else None
         outcome = self.outcome_of(left, guesses) if constant is None or isinstance(constant, bool) else None

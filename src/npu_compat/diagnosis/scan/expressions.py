@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from npu_compat.diagnosis.scan import incompatibilities, launches, options, scripts
-from npu_compat.diagnosis.scan.conditions import Guard, Machine
+from npu_compat.diagnosis.scan.conditions import Guard
 from npu_compat.diagnosis.scan.facts import Code, Hit, ModuleFacts
 from npu_compat.diagnosis.scan.incompatibilities import Incompatibility
 from npu_compat.diagnosis.scan.project import Project
@@ -27,6 +27,7 @@ _LAUNCHERS = (
     "runpy.run_path",
     "importlib.util.spec_from_file_location",
 )
+_BUILDS_FROM_A_CONFIGURATION = re.compile(r"hydra\.utils\.(instantiate|call|get_class|get_method)")
 _IMPORTERS = ("importlib.import_module", "__import__", "runpy.run_module")
 # These packages import well, so a handler for ImportError does not catch their failure.
 _RAISED = {"pynvml": "NVMLError", "torch": "RuntimeError"}
@@ -50,9 +51,9 @@ class ExpressionReader:
         self._scope = ""
         self._is_in_function = False
         self._tree = ast.Module([], [])
-        self.facts = ModuleFacts(sees_cuda=project.sees_cuda(file))
+        self.facts = ModuleFacts()
         self._tried: dict[str, Path] = {}  # The names from a caught import of the project's own module, which may fail.
-        self._machine = Machine(self.facts.sees_cuda, self.facts.absent)
+        self._machine = self.facts.machine = project.machine_for(file)._replace(absent=self.facts.absent)
         self._own_modules: set[str] = set()
         self._loop_variables: set[str] = set()
 
@@ -136,10 +137,16 @@ class ExpressionReader:
             elif isinstance(node, ast.Call) and not self._scope and REGISTERS.search(options.last_name(node.func)):
                 self._call(node, guard)
                 waiting += ((each, options.if_chosen(guard, ast.walk(node))) for each in ast.iter_child_nodes(node))
-            elif isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+            elif isinstance(node, ast.BoolOp):
                 for part in node.values:
                     waiting.append((part, guard))
-                    guard = guard.checking(part, True, self._machine)
+                    rest = guard.checking(part, isinstance(node.op, ast.And), self._machine)
+                    guard = rest if rest.never_runs or isinstance(node.op, ast.And) else guard
+            elif isinstance(node, ast.ListComp | ast.GeneratorExp):
+                waiting += ((each, guard) for each in node.generators)
+                tests = [test for each in node.generators for test in each.ifs]
+                rest = guard.checking(ast.BoolOp(ast.And(), tests), True, self._machine)
+                waiting.append((node.elt, rest if rest.never_runs else guard))
             elif isinstance(node, ast.Call) and any(map(_is_switched_off, node.keywords)):
                 continue
             elif not isinstance(node, ast.Compare) or any(isinstance(part, ast.Call) for part in ast.walk(node)):
@@ -177,7 +184,11 @@ class ExpressionReader:
     def _call(self, call: ast.Call, guard: Guard) -> None:
         options.note_call(self.facts, call)
         for keyword in call.keywords:
-            if keyword.arg and isinstance(keyword.value, ast.Constant):
+            if keyword.arg == "default" and isinstance(getattr(keyword.value, "value", None), str):
+                for name in options.spellings_in(call)[:1]:  # The project may give the value a meaning of its own.
+                    found = incompatibilities.of_option(name, ast.literal_eval(keyword.value))
+                    self._add(keyword, found, guard._replace(is_choice=True))
+            elif keyword.arg and isinstance(keyword.value, ast.Constant):
                 self._add(keyword, incompatibilities.of_option(keyword.arg, keyword.value.value), guard)
             elif keyword.arg in ("install_requires", "extras_require"):
                 self._requirements(keyword.value, Guard(never_runs=True) if keyword.arg == "extras_require" else guard)
@@ -190,8 +201,12 @@ class ExpressionReader:
             lists_sources = re.search(r"\.c(pp|c)?['\"]", text)  # If it does not, a variable of this file holds them.
             if has_cuda_sources or _CUDA_SOURCES.search(text if lists_sources else ast.unparse(self._tree)):
                 self._add(call, incompatibilities.CUDA_EXTENSION, guard)
+            elif not (lists_sources or function.endswith("inline")):
+                self._add(call, incompatibilities.UNFOLLOWED, guard)
+        elif _BUILDS_FROM_A_CONFIGURATION.fullmatch(function):
+            self._add(call, incompatibilities.UNFOLLOWED, guard)
         elif function in ("sys.path.append", "sys.path.insert") and call.args:
-            parts = re.findall(r"'([^']*)'", re.sub(r"\{[^}]*\}", "", ast.unparse(call.args[-1])))
+            parts = launches.words_in(call.args[-1], self.facts.values)
             self._project.search_also("/".join(parts).lstrip("/"), self._file)
         elif function == "getattr" and len(call.args) == 2 and isinstance(call.args[1], ast.Constant):
             self._name(ast.copy_location(ast.Attribute(call.args[0], str(call.args[1].value), ast.Load()), call), guard)

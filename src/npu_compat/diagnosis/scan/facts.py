@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_compat.diagnosis.scan.conditions import Guard
+from npu_compat.diagnosis.scan.conditions import Guard, Machine
 from npu_compat.diagnosis.scan.incompatibilities import Incompatibility
 
 
@@ -57,7 +58,15 @@ class ModuleFacts:
     parameters: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # Their places, as in `passed`.
     flags: dict[str, list[Flag]] = field(default_factory=lambda: defaultdict(list))
     is_script: bool = False
-    sees_cuda: bool = True
+    machine: Machine = field(default_factory=Machine)
+
+    @functools.cached_property
+    def members(self) -> dict[str, list[str]]:
+        """The scopes directly inside the module, under "", and inside each class. It is for a module that is read."""
+        members = defaultdict(list)
+        for scope in self.scopes | self.variables - {""}:
+            members[scope.rpartition(".")[0]].append(scope)
+        return members
 
     def imported_files(self) -> set[Path]:
         return {code.file for imports in self.imports.values() for code, _ in imports}

@@ -118,7 +118,7 @@ INCOMPATIBILITIES = (
         "transformer_engine.pytorch.fp8_autocast transformer_engine.pytorch.autocast",
         r"deep-gemm|ms-amp",
         r"(mixed_precision|quantization|kv_cache_dtype|precision)=(fp8|float8)\w*|fp8=(true|e4m3|hybrid)"
-        r"|fp8_format=\w+|use_fp8=true",
+        r"|fp8_format=(?!none|null)\w+|use_fp8=true",
     ),
     Incompatibility(
         "CUDA attention kernel",

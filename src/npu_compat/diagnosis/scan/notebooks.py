@@ -46,6 +46,12 @@ def _python_and_shell(source: str) -> tuple[str, str]:
     return textwrap.dedent("\n".join(python)), "\n".join(shell)
 
 
+def shell_in(text: str) -> str:
+    """The commands and magics of a whole notebook."""
+    cells = (source for _, source in code_cells(text))
+    return "\n".join(each if _SHELL_CELL.match(each.lstrip()) else _python_and_shell(each)[1] for each in cells)
+
+
 def in_cell(source: str, reader: python_source.Reader) -> list[Hit]:
     """Raises SyntaxError for a cell that is not Python even without its magics."""
     opening = source.lstrip()

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from npu_compat.diagnosis.scan.conditions import Guard, Machine
+from npu_compat.diagnosis.scan.conditions import Guard
 from npu_compat.diagnosis.scan.facts import Flag, ModuleFacts
 
 UNKNOWN = ast.Yield()  # It stands for a value that only a run can tell.
@@ -41,7 +41,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"int": int, "bool": bool, "str": str}
 _STRING_METHODS = ("startswith", "endswith", "lower", "upper", "strip")
-_CANNOT_TELL = (ArithmeticError, LookupError, TypeError, ValueError)
+_CANNOT_TELL = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def last_name(node: ast.AST) -> str:
@@ -70,11 +70,16 @@ def note_parameters(facts: ModuleFacts, function: str, node: ast.arguments) -> N
             note_value(facts, parameter, default)
 
 
+def spellings_in(call: ast.Call) -> list[str]:
+    """The names of the command line's option that a call declares, if it declares one."""
+    words = [str(each.value) for each in call.args if isinstance(each, ast.Constant)]
+    is_option = last_name(call.func) in ("add_argument", "option")
+    return [word[2:].partition("/")[0].replace("-", "_") for word in words if is_option and word.startswith("--")]
+
+
 def note_call(facts: ModuleFacts, call: ast.Call) -> None:
     keywords = {each.arg: each.value for each in call.keywords if each.arg}
-    words = [str(each.value) for each in call.args if isinstance(each, ast.Constant)]
-    spellings = [word[2:].replace("-", "_") for word in words if word.startswith("--")]
-    if spellings and last_name(call.func) in ("add_argument", "option"):
+    if spellings := spellings_in(call):
         when_given = {"store_true": True, "store_false": False}.get(getattr(keywords.get("action"), "value", ""))
         default = keywords.get("default", UNKNOWN if when_given is None else ast.Constant(not when_given))
         name = getattr(keywords.get("dest"), "value", spellings[0])
@@ -130,7 +135,7 @@ class Options:
             return needed(self._may_be(part, outcome, file) for part in test.values)
         if _IS_NO_OPTION.search(ast.unparse(test)):
             return True
-        known = Machine(self._modules[file].sees_cuda, self._modules[file].absent).outcome_of(test, guesses=False)
+        known = self._modules[file].machine.outcome_of(test, guesses=False)
         try:
             return outcome == (bool(self._value(test, file, 0)) if known is None else known)
         except _CANNOT_TELL:  # A switch with no known default is taken to be off.
@@ -151,6 +156,8 @@ class Options:
         for spelling in flag.spellings:
             if spelling in self._given:
                 return _from_text(self._given[spelling]) if flag.when_given is None else ast.Constant(flag.when_given)
+            if f"no_{spelling}" in self._given:
+                return ast.Constant(False)
         return flag.default
 
     def _value_of_name(self, name: str, file: Path, steps: int) -> Any:
@@ -192,7 +199,7 @@ class Options:
         if isinstance(node, ast.BoolOp):
             deciding = (each for each in map(value, node.values[:-1]) if bool(each) == isinstance(node.op, ast.Or))
             return next(itertools.chain(deciding, map(value, node.values[-1:])))
-        outcome = Machine(self._modules[file].sees_cuda, ()).outcome_of(node, guesses=False)
+        outcome = self._modules[file].machine._replace(absent=()).outcome_of(node, guesses=False)
         if outcome is None:
             raise LookupError
         return outcome

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from npu_compat.core import packages
+from npu_compat.diagnosis.scan.conditions import Machine
 
 _MAX_PACKAGE_DEPTH = 32
 _MARKS_A_PROJECT = (".git", "pyproject.toml", "setup.py")
@@ -24,7 +25,7 @@ _SIDE_FOLDER = re.compile(
 )
 _JOB = re.compile(r"(^|/)(tools|scripts)/((pre)?train|fine_?tune)(_net)?\.py$")
 _DECLARED_EXTENSION = re.compile(rb"(?:CUDAExtension|\bextension)\(\s*(?:name\s*=\s*)?['\"]([\w.]+)['\"]")
-_COMMAND = re.compile(rb"=\s*['\"]?([\w.]+):(\w+)['\"]")
+_COMMAND = re.compile(rb"(?<![\w-])([\w-]+)['\"]?\s*=\s*['\"]?([\w.]+):(\w+)['\"]")
 _DEEPEST_SETUP = 4
 
 
@@ -68,12 +69,12 @@ class Project:
         setups = (file for depth in range(_DEEPEST_SETUP) for file in self.root.glob("[!.]*/" * depth + "setup.py"))
         return {found[1].decode() for found in _matches_in(setups, _DECLARED_EXTENSION)}
 
-    def commands(self) -> Iterator[tuple[Path, str]]:
-        """The file and the function of each command that the project installs."""
+    def commands(self) -> Iterator[tuple[str, Path, str]]:
+        """The name, the file and the function of each command that the project installs."""
         for found in _matches_in([self.root / "pyproject.toml", self.root / "setup.py"], _COMMAND):
-            files, rest = self.resolve(found[1].decode(), self.root / "setup.py")
+            files, rest = self.resolve(found[2].decode(), self.root / "setup.py")
             if files and not rest:
-                yield files[-1], found[2].decode()
+                yield found[1].decode(), files[-1], found[3].decode()
 
     def search_also(self, folder: str, file: Path) -> None:
         """Notes a folder that this file puts on sys.path. It may be relative to any folder above the file."""
@@ -83,10 +84,10 @@ class Project:
     def is_package(self, folder: Path) -> bool:
         return self._is_file(folder / "__init__.py")
 
-    def sees_cuda(self, file: Path) -> bool:
-        """False in a package that the layer tells the truth."""
-        tops = (folder for folder in file.parents if self.is_package(folder) and not self.is_package(folder.parent))
-        return not any(top.name in packages.NATIVE_BY_DEFAULT for top in tops)
+    def machine_for(self, file: Path) -> Machine:
+        """The layer shows some packages only the NPU, and some only CUDA."""
+        tops = {each.name for each in file.parents if self.is_package(each) and not self.is_package(each.parent)}
+        return Machine(tops.isdisjoint(packages.NATIVE_BY_DEFAULT), tops.isdisjoint(packages.CUDA_ONLY))
 
     def _folders_searched_from(self, folder: Path) -> list[Path]:
         """sys.path is unknown. It may hold the file's own folder, or any folder above it that is not a package."""

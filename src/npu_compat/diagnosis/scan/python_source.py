@@ -18,6 +18,7 @@ from npu_compat.standins.table import STAND_INS
 _DESCRIBES_AN_OPERATOR = re.compile(r"register_(fake|autograd|kernel|vmap|sharding|flop)")
 _COPIES_A_HEADING = re.compile(r"[\w.]*(wraps|signature|doc\w*)\(")  # It does not call the function that it names.
 _IS_MAIN = re.compile(r"(==|in) \W*__main__|__main__' ==")
+_LOADS_LAZILY = re.compile(r"^def __getattr__\(|LazyModule\(", re.MULTILINE)
 _ALWAYS_THERE = {"torch", *sys.stdlib_module_names, *STAND_INS}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
@@ -36,11 +37,17 @@ def _flags_of(node: ast.Try) -> Iterator[str]:
                 yield from (target.id for target in each.targets if isinstance(target, ast.Name))
 
 
+def _leaves_quietly(statement: ast.stmt) -> bool:
+    is_exit = isinstance(statement, ast.Expr) and re.fullmatch(r"(sys\.)?exit\(0?\)", ast.unparse(statement))
+    return bool(is_exit) or isinstance(statement, ast.Return | ast.Continue)
+
+
 class Reader(ExpressionReader):
     """Reads one module, or the cells of one notebook, which share their imports."""
 
     def read(self, tree: ast.Module) -> list[Hit]:
         self._hits, self._tree = [], tree
+        self._handled: set[Hit] = set()  # An inner try block has caught these, so an outer one does not see them.
         self._block(tree.body, Guard())
         return self._hits
 
@@ -79,10 +86,10 @@ class Reader(ExpressionReader):
                 self._global(statement, guard)
             else:
                 self._statement(statement, guard)
-            if isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return | ast.Continue):
+            if isinstance(statement, ast.If) and _leaves_quietly(statement.body[-1]):
                 rest = guard.checking(statement.test, False, self._machine)
                 # A loop that skips some of its items still runs its body for the others.
-                if rest.never_runs or isinstance(statement.body[-1], ast.Return):
+                if rest.never_runs or not isinstance(statement.body[-1], ast.Continue):
                     guard = rest
 
     def _main_block(self, node: ast.If, guard: Guard) -> None:
@@ -117,7 +124,14 @@ class Reader(ExpressionReader):
                 )
         heading = node.bases if isinstance(node, ast.ClassDef) else [*node.args.defaults, *node.args.kw_defaults]
         self._expressions(list(heading), guard)
+        absent = dict(self.facts.absent)  # A parameter or a local variable hides such a name only in here.
+        for parameter in () if isinstance(node, ast.ClassDef) else node.args.args:
+            self.facts.absent.pop(parameter.arg, None)
+        for base in getattr(node, "bases", ()):
+            self._needs(base, guard._replace(raises="TypeError"))
         self._block(node.body, guard)
+        if not any(isinstance(each, ast.Global) for each in node.body):
+            self.facts.absent.update(absent)
         self._scope, self._is_in_function = outer
 
     def _global(self, node: ast.Assign, guard: Guard) -> None:
@@ -154,6 +168,8 @@ class Reader(ExpressionReader):
         first_hit, tried_before = len(self._hits), set(self._tried)
         self._block(node.body, guard if self._wraps_the_job(node, is_last) else guard.handling(node.handlers))
         failures = [hit for hit in self._hits[first_hit:] if not hit.origin and hit.guard.tests == guard.tests]
+        failures = [hit for hit in failures if hit not in self._handled]
+        self._handled.update(hit for hit in failures if Guard().handling(node.handlers).handles(hit.guard.raises))
         found = next((hit.incompatibility for hit in failures if hit.guarded and not hit.guard.never_runs), None)
         found = None if found is incompatibilities.UNFOLLOWED else found
         tried = [file for name, file in self._tried.items() if name not in tried_before]
@@ -176,6 +192,8 @@ class Reader(ExpressionReader):
         if isinstance(node, ast.If):
             inner["body"] = guard if fills_a_cache(node) else guard.checking(node.test, True, self._machine)
             inner["orelse"] = guard.checking(node.test, False, self._machine)
+            if self._lists_lazy_imports(node):
+                inner["body"] = guard._replace(is_choice=True)
             for block, outcome in (node.body, True), (node.orelse, False):
                 if error := exception_from(block):
                     self._demands(node.test, outcome, guard._replace(raises=error))
@@ -188,6 +206,12 @@ class Reader(ExpressionReader):
             self._loop_variables.update(map(options.last_name, ast.walk(node.target)))
             options.note_value(self.facts, node.target, ast.Starred(node.iter))
         elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
+            if (
+                isinstance(node.value, ast.Name)
+                and node.value.id in self._imported
+                and node.value.id in self.facts.absent
+            ):
+                self._needs(node.value, guard._replace(is_choice=True))  # It may be tested before it is called.
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 options.note_value(self.facts, target, ast.Starred(node.value) if hasattr(node, "op") else node.value)
                 for part in () if isinstance(node.value, ast.Constant) else ast.walk(target):
@@ -200,6 +224,11 @@ class Reader(ExpressionReader):
                 self._block(value, inner[field])
             elif field != "annotation":
                 self._expressions(value if isinstance(value, list) else [value], guard)
+
+    def _lists_lazy_imports(self, node: ast.If) -> bool:
+        """A lazy package shows a type checker the imports that it makes when a name is first used."""
+        is_for_types = self._file.stem == "__init__" and options.last_name(node.test) == "TYPE_CHECKING"
+        return is_for_types and bool(_LOADS_LAZILY.search(ast.unparse(self._tree)))
 
     def _guard_of_clause(self, node: ast.stmt, clause: ast.AST, guard: Guard) -> Guard:
         pattern = getattr(clause, "pattern", None)

@@ -20,7 +20,7 @@ from npu_compat.diagnosis.scan.options import Options
 # Python, torch, Lightning and transformers' Trainer call these methods, so the project need not name them.
 _CALLED_UNNAMED = re.compile(
     r"forward|backward|__(?!main|getattr)\w+__|on_\w+_(begin|start|end)|(training|validation)_step|compute_loss"
-    r"|(configure|create)_optimizers?|(get_)?train_dataloader"
+    r"|(configure|create)_optimizers?|(get_)?train_dataloader|prepare_data|configure_model"
 )
 
 
@@ -68,13 +68,11 @@ class _Walk:
     def _visit(self, code: Code, facts: ModuleFacts) -> None:
         if code.scope == "*":
             self._next += (Code(code.file, scope) for scope in self._unnamed(code.file))
-        elif "." not in code.scope:
-            for scope in facts.scopes | facts.variables - {""}:
-                outer, _, name = scope.rpartition(".")
-                if outer == code.scope:
-                    is_called = _name_of(scope) in self._named or _CALLED_UNNAMED.fullmatch(name)
-                    waiting = self._next if is_called else self._waiting_for[_name_of(scope)]
-                    waiting.append(Code(code.file, scope))
+        for scope in facts.members.get(code.scope, ()):
+            name = _name_of(scope)
+            is_called = name in self._named or _CALLED_UNNAMED.fullmatch(name.lstrip("."))
+            waiting = self._next if is_called else self._waiting_for[name]
+            waiting.append(Code(code.file, scope))
         self._next += (each for each, guard in facts.imports.get(code.scope, ()) if self._passes(code.file, guard))
         for name, guard in facts.names.get(code.scope, ()):
             if self._passes(code.file, guard):

@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -111,8 +111,7 @@ class _Collected:
                 real.setdefault((each.path, each.cell, hit.line, found), each._replace(hit=hit))
         return list(real.values())
 
-    def judged(self, scripts: Iterable[Path] = ()) -> ScanReport:
-        scripts = [script for script in scripts if script in self.modules]
+    def judged(self, scripts: Sequence[Path] = ()) -> ScanReport:
         sightings = self._real_sightings()
         # A folder's shell scripts may be different jobs, so their options count only if there is one.
         given = dict(collections.ChainMap(*self.settings)) if scripts or len(self.settings) == 1 else {}
@@ -155,7 +154,8 @@ def _reason(error: Exception) -> str:
         return f"cannot be parsed: {error.msg}" + (f" (line {error.lineno})" if error.lineno else "")
     if isinstance(error, OSError):
         return f"cannot be read: {error.strerror or error}"
-    return f"cannot be parsed: {error or 'it is nested too deeply'}"
+    is_too_deep = isinstance(error, RecursionError | MemoryError)
+    return f"cannot be parsed: {'it is nested too deeply' if is_too_deep else error}"
 
 
 _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
@@ -217,6 +217,31 @@ def _read(path: Path, shown: str, collected: _Collected, is_script: bool = False
         collected.report.skipped.append(Skipped(shown, _reason(error)))
 
 
+def _started_by(launcher: Path, shown: str, collected: _Collected) -> list[Path]:
+    """The files that a shell script or a notebook starts. The folders that it makes importable are noted too."""
+    try:
+        kind = kind_of(launcher)
+        if kind not in ("shell", "notebook"):
+            return []
+        text = _text_of(launcher) if kind == "shell" else notebooks.shell_in(_text_of(launcher))
+    except _UNREADABLE:  # Reading the file reports this.
+        return []
+    project, entered = collected.project, scripts.folders_entered(text)
+    for folder in *scripts.import_path(text), *(entered if kind == "notebook" else ()):
+        project.search_also(folder, launcher)
+    installed = {name: file for name, file, _ in project.commands()}
+
+    def files_in(shell: str) -> list[Path]:
+        commands = (installed[name] for name in sorted(scripts.programs_in(shell) & installed.keys()))
+        return [*project.started_by(launcher, scripts.python_targets(shell), entered), *commands]
+
+    if kind == "shell":
+        lines = (line for line, command in scripts.python_commands(text) if not files_in(command))
+        hits = (Hit(line, incompatibilities.UNFOLLOWED, is_use=True) for line in lines)
+        collected.add(launcher, shown, None, text, hits)
+    return files_in(text)
+
+
 def _scan_from(script: Path) -> ScanReport:
     start = Path(os.path.abspath(script))
     collected = _Collected(Project(root_above(start)))
@@ -230,14 +255,10 @@ def _scan_from(script: Path) -> ScanReport:
         is_script = path in starts or path in workers
         if is_script and path.stem not in ("__init__", "__main__"):
             collected.project.search_also(os.path.abspath(path.parent), path)
+        started = _started_by(path, shown, collected) if is_script else []
+        starts += started
+        waiting += started
         _read(path, shown, collected, is_script)
-        if is_script and all(each.file != shown for each in collected.report.skipped) and kind_of(path) == "shell":
-            text = _text_of(path)
-            started = list(
-                collected.project.started_by(path, scripts.python_targets(text), scripts.folders_entered(text))
-            )
-            starts += started
-            waiting += started
         facts = collected.modules.get(path, ModuleFacts())
         workers.update(
             code.file for imports in facts.imports.values() for code, _ in imports if code.scope == "__main__"

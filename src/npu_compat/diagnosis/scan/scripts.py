@@ -6,6 +6,7 @@ import functools
 import importlib.metadata
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,6 +29,14 @@ _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()`"'])+|&&|\|\||[;&|()`]""")
 _SEPARATORS = frozenset({"&&", "||", ";", "&", "|", "(", ")", "`"})
 _INSTALLER = re.compile(r"pip[\d.]*|uv|conda|mamba|micromamba|poetry|pdm")
 _BEFORE_A_COMMAND = re.compile(r"\w+=.*|sudo|time|exec|env|then|do|else|RUN|\{|\$")
+_HOLDS_OPTIONS = re.compile(r"""\w+\+?=["'](?= *(?:\$\S+ +)*--\w)(.*)["']""")
+_ENDS_THE_SCRIPT = re.compile(r"\b(exit|die)\b(?! 0)")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])(\w+)\+?=["']?(?:\$\{\w+:?[-=]["']?)?([\w.$/{-]*)""")
+_VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
+_OVERRIDE = re.compile(r"\+*(?:[\w/]+\.)*([a-z]\w*)=([^=]+)")  # Hydra's form of an option.
+_ONLY_NAMES_FILES = re.compile(r"^[ \t]*(echo|printf|cp|mv|rm) [^|;&\n]*$", re.MULTILINE)
+_STARTS_PYTHON = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun|[\w-]+-cli")
+_STARTS_NO_JOB = frozenset({"-c", "-V", "--version", "venv", "huggingface-cli"})
 _NESTING = {"if": 1, "case": 1, "fi": -1, "esac": -1}
 
 
@@ -118,25 +127,38 @@ def in_pyproject(text: str) -> Iterator[Hit]:
                 yield Hit(number, incompatibility, optional or _is_for_another_machine(requirement))
 
 
+def _expanded(text: str) -> str:
+    """The script without its comments, and with the value of each variable that it sets once, to a plain word."""
+    text = "\n".join(_COMMENT.sub("", line) for line in text.split("\n"))
+    values = defaultdict(list)
+    for name, value in _ASSIGNMENT.findall(text):
+        values[name].append(value)
+    plain = {name: same[0] for name, same in values.items() if len(same) == 1 and re.fullmatch(r"\w[\w./-]*", same[0])}
+    return _VARIABLE.sub(lambda found: plain.get(found[1] or found[2], found[0]), text)
+
+
 class _Command(NamedTuple):
     words: list[tuple[int, str]]  # Each with its line.
-    may_fail: bool  # `||` follows it.
+    may_fail: bool  # `||` follows it, and the script goes on.
     is_conditional: bool
 
 
 def _commands(text: str) -> Iterator[_Command]:
     words: list[tuple[int, str]] = []
     depth, follows_a_test = 0, False
-    for number, raw in enumerate([*text.split("\n"), ""], 1):
-        line = _COMMENT.sub("", raw).rstrip()
+    for number, raw in enumerate([*_expanded(text).split("\n"), ""], 1):
+        line = raw.rstrip()
+        goes_on = not _ENDS_THE_SCRIPT.search(line.partition("||")[2])
         for word in _WORD.findall(line.removesuffix("\\")) + [";"] * (not line.endswith("\\")):
             if word in _SEPARATORS:
                 if words:
-                    yield _Command(words, word == "||", depth > 0 or follows_a_test)
+                    yield _Command(words, word == "||" and goes_on, depth > 0 or follows_a_test)
                 is_test = bool(words) and words[0][1] in ("[", "[[", "test")
                 follows_a_test, words = word != ";" and (follows_a_test or is_test), []
             elif not words and word in _NESTING:
                 depth = max(depth + _NESTING[word], 0)
+            elif not words and (held := _HOLDS_OPTIONS.fullmatch(word)):
+                words += ((number, each) for each in held[1].split())
             elif words or not _BEFORE_A_COMMAND.fullmatch(word):
                 words.append((number, word.replace('"', "").replace("'", "")))
 
@@ -147,6 +169,8 @@ def _options_in(words: list[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
             yield number, name.replace("-", "_"), value or ("true" if following.startswith("-") else following)
+        elif override := _OVERRIDE.fullmatch(word):
+            yield number, override[1], override[2]
 
 
 def settings_in(text: str) -> dict[str, str]:
@@ -185,9 +209,30 @@ def in_shell(text: str) -> Iterator[Hit]:
 
 def python_targets(text: str) -> Iterator[str]:
     """The scripts and modules that a shell script names, also in a variable or a quoted command."""
+    module_is_variable = re.search(r" (-m|--module) \W?\$", text)  # Then any dotted name may be its value.
     for before, word in itertools.pairwise(["", *_bare_words(text)]):
-        if word.endswith((".py", ".sh")) or (before in ("-m", "--module") and word.replace(".", "").isidentifier()):
+        is_module = before in ("-m", "--module") or (module_is_variable and "." in word.strip("."))
+        if word.endswith((".py", ".sh")) or (is_module and word.replace(".", "").isidentifier()):
             yield word
+
+
+def python_commands(text: str) -> Iterator[tuple[int, str]]:
+    """Each command that starts a Python job, with its line."""
+    for command in _commands(text):
+        words = [word for _, word in command.words]
+        is_no_job = any(_INSTALLER.fullmatch(word) or word in _STARTS_NO_JOB for word in words)
+        if _STARTS_PYTHON.fullmatch(words[0].rpartition("/")[2]) and not is_no_job:
+            yield command.words[0][0], " ".join(words)
+
+
+def programs_in(text: str) -> set[str]:
+    return {command.words[0][1] for command in _commands(text)}
+
+
+def import_path(text: str) -> list[str]:
+    """The folders that a shell script adds to PYTHONPATH, each without the variable that it starts with."""
+    entries = (each for value in re.findall(r"PYTHONPATH=(.*)", _expanded(text)) for each in re.split("[: ]", value))
+    return [re.sub(r"^.*\$[\w{(]*[})]*", "", each.replace('"', "")).lstrip("/") for each in entries]
 
 
 def folders_entered(text: str) -> list[str]:
@@ -195,4 +240,4 @@ def folders_entered(text: str) -> list[str]:
 
 
 def _bare_words(text: str) -> list[str]:
-    return re.findall(r"[\w./-]+", _COMMENT.sub("", text))
+    return re.findall(r"[\w./-]+", _ONLY_NAMES_FILES.sub("", _expanded(text)))

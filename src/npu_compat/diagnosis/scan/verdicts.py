@@ -24,7 +24,7 @@ class Sighting(NamedTuple):
 
 class Judge:
     def __init__(
-        self, project: Project, modules: dict[Path, ModuleFacts], scripts: list[Path], given: Mapping[str, str]
+        self, project: Project, modules: dict[Path, ModuleFacts], scripts: Sequence[Path], given: Mapping[str, str]
     ) -> None:
         """`scripts` are the files that the user starts. Without any, the project's own entry points are taken."""
         self._project, self._modules = project, modules
@@ -34,7 +34,7 @@ class Judge:
             self._sets_aside, main = False, modules
         self._is_library = not any(facts.is_script for facts in modules.values())
         if scripts:
-            self._reach = Reach(modules, scripts, False, given)
+            self._reach = Reach(modules, [each for each in scripts if each in modules], False, given)
         else:
             self._reach = Reach(self._with_imports(main), self._entry_points(main), self._is_library, given)
 
@@ -73,7 +73,7 @@ class Judge:
         in_library = self._imported_by({file: facts for file, facts in main.items() if not facts.is_script})
         started = [file for file in scripts if not (file in in_library and is_inside_a_package(file))] or scripts
         unimported = (file for file in main if file not in imported)
-        for file, function in self._project.commands():
+        for _, file, function in self._project.commands():
             if file in main:
                 started.append(file)
                 main[file].registered.add(function)
