@@ -6,7 +6,7 @@ import ast
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from npu_compat.diagnosis.scan import incompatibilities, options
 from npu_compat.diagnosis.scan.conditions import Guard, exception_from, fills_a_cache, only_reports
@@ -42,6 +42,14 @@ def _leaves_quietly(statement: ast.stmt) -> bool:
     return bool(is_exit) or isinstance(statement, ast.Return | ast.Continue)
 
 
+def _functions_called_in(nodes: Sequence[ast.AST]) -> list[ast.expr]:
+    return [each.func for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
+def _is_a_job(function: ast.expr) -> bool:
+    return options.last_name(function) in ("main", "train", "fit")
+
+
 class Reader(ExpressionReader):
     """Reads one module, or the cells of one notebook, which share their imports."""
 
@@ -71,6 +79,11 @@ class Reader(ExpressionReader):
             self._demands(test.left, outcome != isinstance(test.ops[0], ast.Is | ast.Eq), guard)
         elif isinstance(test, ast.Name | ast.Attribute) and not outcome and not guard.never_runs:
             self._needs(test, guard)
+        elif isinstance(test, ast.Call) and not outcome and options.last_name(test.func) == "find_spec":
+            for name in (each.value for each in test.args[:1] if isinstance(each, ast.Constant)):
+                _, found = self._follow(str(name), guard, is_module=True)
+                if found:
+                    self._add(test, found, guard)
 
     def _block(self, statements: list[ast.stmt], guard: Guard) -> None:
         for statement in statements:
@@ -153,16 +166,14 @@ class Reader(ExpressionReader):
 
     def _wraps_the_job(self, node: ast.Try, is_last: bool) -> bool:
         """Whether the work is lost when this try block fails, so that its handlers protect nothing."""
-        calls = [each.func for statement in node.body for each in ast.walk(statement) if isinstance(each, ast.Call)]
-        if not all(map(only_reports, node.handlers)) or not (
-            self._scope.endswith(("main", "main__")) or not self._scope
-        ):
+        is_in_main = self._scope.endswith(("main", "main__")) or not self._scope
+        if not is_in_main or any(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body):
             return False
+        calls = _functions_called_in(node.body)
+        if any(map(_is_a_job, calls)):  # A handler may log, wait or tell someone. Only another job is a fallback.
+            return not any(map(_is_a_job, _functions_called_in(node.handlers)))
         own = {*self.facts.scopes, *self.facts.borrowed} if is_last else ()
-        is_work = (
-            options.last_name(each) in ("main", "train", "fit") or getattr(each, "id", "") in own for each in calls
-        )
-        return any(is_work) and not any(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
+        return any(getattr(each, "id", "") in own for each in calls) and all(map(only_reports, node.handlers))
 
     def _try(self, node: ast.Try, guard: Guard, is_last: bool) -> None:
         first_hit, tried_before = len(self._hits), set(self._tried)
