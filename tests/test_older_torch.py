@@ -15,11 +15,27 @@ def test_a_group_is_bound_to_a_device():
     device = torch.device("cuda", 0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
     try:
-        for group in (dist.group.WORLD, dist.new_group([0])):
+        mesh = dist.init_device_mesh("cuda", (1, 1))
+        for group in (dist.group.WORLD, dist.new_group([0]), mesh.get_group(1)):
             x = torch.ones(2, device="cuda")
             dist.all_reduce(x, dist._make_nccl_premul_sum(0.25), group)
             assert x.tolist() == [0.25, 0.25]
         assert dist.group.WORLD.bound_device_id == device
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_dtensor_moves_to_the_host_and_back():
+    from torch.distributed.tensor import DTensor
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        x = DTensor.from_local(torch.arange(4.0, device="cuda"), dist.init_device_mesh("cuda", (1,)))
+        for host in (x.cpu(), x.to("cpu"), x.to("cpu", torch.half)):
+            assert host.to_local().is_cpu
+            for back in (host.cuda(), host.to("cuda"), host.type_as(x)):
+                on_card(back.to_local())
+                assert back.to_local().tolist() == [0, 1, 2, 3]
     finally:
         dist.destroy_process_group()
 

@@ -31,6 +31,13 @@ def apply(edits: Edits) -> None:
         for operator in (_aten.repeat_interleave.self_int, _aten.to.dtype_layout):
             edits.set_item(handlers, operator, _decompose)
         edits.wrap_with(DTensor._op_dispatcher, "_try_replicate_spec_for_scalar_tensor", _replicating_zeros)
+    # Compat: torch < 2.6. Its torch_npu has a kernel for every overload of `to`, so no move keeps a DTensor.
+    if registry.has_kernel(_aten.to.dtype_layout, registry.NPU):
+        edits.set(DTensor, "to", _to_by_torchs_kernel)
+        edits.set(DTensor, "double", functools.partialmethod(_to_by_torchs_kernel, torch.float64))
+        edits.set(DTensor, "cpu", functools.partialmethod(_to_by_torchs_kernel, "cpu"))
+        edits.set(DTensor, "cuda", _to_the_card)
+        edits.set(DTensor, "type_as", lambda self, other: self.to(other))
 
 
 def _dropout(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -51,23 +58,33 @@ def _decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def _to(self: DTensor, *args: Any, **kwargs: Any) -> Any:
     """Given both a device and a dtype, torch_npu copies into a plain tensor. It leaves another overload to torch."""
-    leading, options = args, dict(kwargs)
-    copy = options.pop("copy", False)
-    if sum(isinstance(argument, bool) for argument in args) == 2:  # They are `non_blocking` and `copy`.
-        leading, copy = args[:-1], args[-1]
-    device, dtype, non_blocking, order = torch._C._nn._parse_to(*leading, **options)
+    options = _parse_to(*args, **kwargs)
+    device, dtype = options["device"], options["dtype"]
     # For a copy and for float64, the layer itself names the device.
-    names_both = copy or dtype is torch.float64 or (device is not None and dtype is not None)
+    names_both = options["copy"] or dtype is torch.float64 or (device is not None and dtype is not None)
     if not (names_both and on_card(self)):
         return torch.Tensor.to(self, *args, **kwargs)
-    return _aten.to.dtype_layout(
-        self, dtype=dtype, device=device, non_blocking=non_blocking, copy=copy, memory_format=order
-    )
+    return _aten.to.dtype_layout(self, **options)
+
+
+def _parse_to(*args: Any, copy: bool = False, **kwargs: Any) -> dict[str, Any]:
+    if sum(isinstance(argument, bool) for argument in args) == 2:  # They are `non_blocking` and `copy`.
+        args, copy = args[:-1], args[-1]
+    device, dtype, non_blocking, order = torch._C._nn._parse_to(*args, **kwargs)
+    return {"dtype": dtype, "device": device, "non_blocking": non_blocking, "copy": copy, "memory_format": order}
+
+
+def _to_by_torchs_kernel(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+    return _aten.to.dtype_layout.decompose(self, **_parse_to(*args, **kwargs))
+
+
+def _to_the_card(self: DTensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+    return self.to("npu" if device is None else device, non_blocking=non_blocking, **kwargs)
 
 
 def _type(self: DTensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     if isinstance(dtype, torch.dtype):
-        return _to(self, dtype, non_blocking)
+        return self.to(dtype, non_blocking)
     return torch.Tensor.type(self, dtype, non_blocking)
 
 

@@ -59,6 +59,8 @@ def patch_backend(edits: Edits) -> None:
     edits.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _allowing_bf16_hooks)
     if predates("torch", (2, 7)):
         edits.wrap(distributed_c10d, "_new_process_group_helper", _binding_the_device_afterwards)
+        if hasattr(device_mesh, "split_group"):
+            edits.set(device_mesh, "split_group", _make_a_group_for_each)
 
 
 # Compat: torch < 2.7. It refuses a `device_id` whose type is not "cuda".
@@ -73,6 +75,12 @@ def _binding_the_device_afterwards(original: Callable[..., Any]) -> Callable[...
         return group, store
 
     return new_group
+
+
+# Compat: torch < 2.7. On 2.6 a mesh splits a default group that is bound to a device, which only NCCL can do.
+# https://github.com/pytorch/pytorch/blob/v2.6.0/torch/distributed/device_mesh.py#L568
+def _make_a_group_for_each(parent_pg: Any, split_ranks: list[list[int]], **options: Any) -> Any:
+    return dist.new_subgroups_by_enumeration(split_ranks, **options)[0]
 
 
 def _in_the_groups_spelling(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
