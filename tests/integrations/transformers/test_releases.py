@@ -94,6 +94,28 @@ def test_generation(twins, name):
     close(torch.stack(actual.logits), torch.stack(expected.logits), TOLERANCE)
 
 
+@pytest.mark.skipif(predates("transformers", (4, 42)), reason="Gemma 2 came in 4.42")
+@pytest.mark.skipif(transformers.__version__.startswith("4.52."), reason="it gives flash-attn a dense mask")
+def test_gemma_2_generates_with_its_own_cache_and_no_notice(twins):
+    eager, fused = twins(FLASH, "Gemma2", head_dim=16, attn_logit_softcapping=None)
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    expected, actual = eager.generate(text(2), **options), fused.generate(text(2).cuda(), **options)
+    close(torch.stack(actual.logits), torch.stack(expected.logits), TOLERANCE)
+    assert not routes.snapshot()["fallbacks"]
+
+
+@pytest.mark.skipif(
+    predates("transformers", (4, 41)) or not predates("transformers", (4, 54)), reason="later releases keep the prefix"
+)
+def test_paligemma_is_said_to_lose_its_prefix():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.PaliGemmaConfig(vision_config=vision, text_config=dict(SIZES), projection_dim=64)
+    with pytest.warns(npu_compat.FallbackWarning, match="paligemma attends causally"):
+        transformers.PaliGemmaForConditionalGeneration._from_config(
+            config, attn_implementation=FLASH, torch_dtype=torch.float16
+        )
+
+
 @pytest.mark.filterwarnings("ignore:npu_compat. Trainer uses one")
 def test_trainer(twins, tmp_path, request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))

@@ -115,6 +115,9 @@ def _note_sample_ids(config: object, sample_ids: torch.Tensor) -> None:
 def _check_static_cache(model: Any, cache: object) -> None:
     """Under flash-attn, a model that builds its own mask passes none, so the unused part of the cache is attended."""
     is_static = getattr(cache, "is_compileable", False)
+    # Compat: transformers < 4.52. The models with this cache, such as Gemma 2, do pass their mask.
+    if type(cache).__name__ == "HybridCache" and predates("transformers", (4, 52)):
+        return
     if is_static and model.config._attn_implementation == FLASH and hasattr(model, "_update_causal_mask"):
         name = model.config.model_type
         if model_call.ASKED_FOR_FUSED in vars(model):

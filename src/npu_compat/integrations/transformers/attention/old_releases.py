@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from npu_compat.core import signatures
+from npu_compat.core import routes, signatures
 from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.integrations.transformers import sdpa
@@ -32,6 +32,8 @@ _IMPORTS = {
     "unpad_input": ("flash_attn.bert_padding", "unpad_input"),
 }
 _ASCEND_CODE = ("transformers.integrations.npu_flash_attention", "torch_npu", "torch._ops")
+# These describe a prefix or an image span only in a dense mask, which they do not build under flash-attn.
+_HAVE_BIDIRECTIONAL_SPANS = ("paligemma", "gemma3")
 
 
 def is_in_use() -> bool:
@@ -60,6 +62,10 @@ def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
             raise ValueError(f'"{FUSED}" needs transformers 4.54 or later. With {release}, use "{FLASH}".')
         if is_another_flash(config._attn_implementation):
             config._attn_implementation = FLASH
+        name = config.model_type
+        if config._attn_implementation == FLASH and name in _HAVE_BIDIRECTIONAL_SPANS:
+            why = f'under "{FLASH}", {name} attends causally to its images, as on CUDA. "sdpa" does not.'
+            routes.fallback("wrong", f"{name} attention", why)
         if given.arguments.get("device_map") is None:  # The check then only asks for a CUDA device, and raises.
             given.arguments["check_device_map"] = False
         return original(*given.args, **given.kwargs)
