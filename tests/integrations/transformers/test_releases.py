@@ -68,7 +68,8 @@ def test_packed_samples_stay_apart_wherever_they_do_on_cuda(twins, name):
     eager, fused = twins(name)
     inputs = {"input_ids": text(), "position_ids": positions([7, 9])}
     with_sdpa = (5, 0) if predates("torch", (2, 6)) else (4, 53)
-    is_ignored = predates("transformers", (4, 44) if name == FLASH else with_sdpa)
+    # The layer parts the samples from 4.43 on, which is one release earlier than transformers does on CUDA.
+    is_ignored = predates("transformers", (4, 43) if name == FLASH else with_sdpa)
     expected = eager(**inputs).logits if is_ignored else apart(eager, [7, 9])
     actual = fused(**{key: value.cuda() for key, value in inputs.items()}, use_cache=False).logits
     same_outputs_and_gradients(eager, fused, expected, actual, TOLERANCE)
