@@ -22,7 +22,7 @@ print(json.dumps(npu_compat.status()["patches"]))
 # Every other patch must apply, if its library is installed.
 NOT_NEEDED = {"deepspeed-accelerator", "tensorflow-found-early", "run-report", "run-report-operators", "run-compare"}
 NOT_NEEDED_BY_RELEASE = {
-    ("torch", ("2.10.", "2.13.")): {"jagged-tensors"},
+    ("torch", ("2.10.", "2.13.")): {"jagged-tensors", "out-of-memory"},
     ("torch", "2.13."): {"out-dtype"},
     ("torch", ("2.5.", "2.6.", "2.7.")): {"grouped-mm"},
     ("transformers", "4."): {"transformers-experts", "transformers-int8-experts", "transformers-video"},

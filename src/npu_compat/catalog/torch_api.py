@@ -58,6 +58,13 @@ PATCHES: tuple[Patch, ...] = (
         "Streams report their priority, and a card that is not yet in use has a current and a default stream.",
     ),
     Patch(
+        "out-of-memory",
+        "torch",
+        "patches.cuda.out_of_memory:apply",
+        "Running out of memory raises `torch.cuda.OutOfMemoryError`.",
+        deferred=True,
+    ),
+    Patch(
         "cuda-version",
         "torch",
         "patches.cuda.build:patch_version",

@@ -78,9 +78,23 @@ def test_memory_statistics_follow_the_named_card():
     held = torch.empty(2**20, device="cuda:1")
     assert torch.cuda.memory.memory_allocated(held.device) - before[1] >= 2**22
     assert torch.cuda.memory_allocated("cuda:0") <= before[0]
-    # torch_npu 2.8 has only the plain error.
-    with pytest.raises(torch.cuda.OutOfMemoryError if torch.__version__ >= "2.10" else RuntimeError, match="of memory"):
-        torch.empty(2**40, device="cuda")
+
+
+def test_running_out_of_memory_can_be_caught_in_forward_and_backward():
+    python("""
+        import npu_compat, pytest, torch
+
+        def fails(function, *args):
+            with pytest.raises(torch.cuda.OutOfMemoryError, match="NPU out of memory. Tried to allocate 4096.00 GiB"):
+                function(*args)
+
+        fails(lambda: torch.empty(2**40, device="cuda"))  # This is the first use of a card.
+        x = torch.ones(1, device="cuda", requires_grad=True)
+        fails(torch.ones(1).expand(2**40).cuda)
+        x.register_hook(lambda grad: grad.new_empty(2**40))
+        fails(x.sum().backward)
+        assert (x * 2).item() == 2
+    """)
 
 
 def test_streams_and_events():
