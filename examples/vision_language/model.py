@@ -12,7 +12,7 @@ class PackedVLConfig(PretrainedConfig):
     model_type = "packed_vl"
 
     def __init__(self, words=(), hidden_size=128, num_hidden_layers=2, head_dim=32, patch_size=8, dropout=0.05, **more):
-        super().__init__(**more)
+        super().__init__(**more | {"tie_word_embeddings": False})  # transformers 4 ties them by default.
         if hidden_size % (2 * head_dim):
             raise ValueError(f"the width must be a multiple of {2 * head_dim}, not {hidden_size}")
         self.words, self.hidden_size, self.num_hidden_layers = list(words), hidden_size, num_hidden_layers
