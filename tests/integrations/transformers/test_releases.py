@@ -105,6 +105,18 @@ def test_gemma_2_generates_with_its_own_cache_and_no_notice(twins):
     assert not routes.snapshot()["fallbacks"]
 
 
+@pytest.mark.skipif(predates("transformers", (4, 42)), reason="Gemma 2 came in 4.42")
+def test_gemma_2_generates_past_its_window_rightly_or_not_at_all(twins):
+    eager, fused = twins(FLASH, "Gemma2", head_dim=16, attn_logit_softcapping=None, sliding_window=5)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    try:
+        [actual] = fused.generate(text(2).cuda(), **options).logits
+    except ValueError as error:
+        assert predates("transformers", (4, 53)) and "longer than the model's window" in str(error)
+    else:
+        close(actual, eager(text(2), use_cache=False).logits[:, -1], TOLERANCE)
+
+
 @pytest.mark.skipif(
     predates("transformers", (4, 41)) or not predates("transformers", (4, 54)), reason="later releases keep the prefix"
 )

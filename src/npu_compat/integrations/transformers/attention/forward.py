@@ -12,6 +12,7 @@ from npu_compat.attention.key_ranges import Shape
 from npu_compat.attention.pattern import CACHED_PATTERNS, FULL, Band
 from npu_compat.attention.prepared import PreparedMask, attend_band
 from npu_compat.core import routes
+from npu_compat.core.library_releases import predates
 from npu_compat.integrations.transformers.attention import keywords, model_call, one_graph
 from npu_compat.integrations.transformers.attention.lazy_mask import LazyMask
 from npu_compat.integrations.transformers.attention.packing import Packing, for_padding
@@ -20,6 +21,7 @@ from npu_compat.torch_internals import capture
 
 # The engine's scoring options, with transformers' name for each.
 _SCORING = {"scale": "softmax_scale", "dropout": "dropout", "softcap": "softcap", "sinks": "s_aux"}
+_MISPLACES_WINDOWS = predates("transformers", (4, 53))
 
 
 def fused_attention_forward(
@@ -90,6 +92,8 @@ def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[s
         mask = mask.dense()
     is_dense = mask is not None and mask.ndim > 2 and not isinstance(mask, LazyMask)
     keywords.check(layer, arguments, is_dense)
+    if mask is not None and _MISPLACES_WINDOWS:
+        _refuse_a_misplaced_window(shape, mask, arguments)
     call, band = model_call.current(), _band(arguments)
     packing = _packing(layer, shape, mask, arguments, is_dense)
     if isinstance(mask, LazyMask):
@@ -101,6 +105,17 @@ def _resolve(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[s
     if mask is None and not packing.is_given and not needs_a_mask:
         return band
     return for_padding(shape, mask, band, packing, call)
+
+
+def _refuse_a_misplaced_window(shape: Shape, mask: Tensor, arguments: dict[str, Any]) -> None:
+    # Compat: transformers < 4.53. With a cache, Gemma 2 cuts a long prompt's keys, or builds a mask with no window.
+    window = arguments.get("sliding_window")
+    lacks_keys = arguments["is_causal"] and shape.keys < shape.queries
+    if lacks_keys or (mask.ndim > 2 and isinstance(window, int) and mask.shape[-1] > window):
+        raise ValueError(
+            "under flash attention, this transformers hands over the wrong keys or mask for a sequence that is longer "
+            'than the model\'s window. Use transformers 4.53 or later, or attn_implementation="eager".'
+        )
 
 
 def _packing(layer: object, shape: Shape, mask: Tensor | None, arguments: dict[str, Any], is_dense: bool) -> Packing:
