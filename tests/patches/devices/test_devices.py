@@ -51,6 +51,29 @@ def test_moves(second_card):
     assert {tensor.get_device() for tensor in moved} == {1}
 
 
+@pytest.mark.parametrize("extra", [{}, {"non_blocking": True}, {"copy": True}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half, torch.float64, torch.int32], ids=str)
+@pytest.mark.parametrize("device_of", [str, torch.device])
+def test_each_way_to_write_a_move_gives_the_cpus_result(device_of, dtype, extra):
+    def moves(name):
+        x, device = torch.arange(3.0, device=name), device_of(name)
+        results = [
+            x.to(**extra),
+            x.to(device, **extra),
+            x.to(device=device, **extra),
+            x.to(dtype, **extra),
+            x.to(dtype=dtype, **extra),
+            x.to(device, dtype, **extra),
+            x.to(device, dtype=dtype, **extra),
+            x.to(device=device, dtype=dtype, **extra),
+            x.to(device=None, dtype=dtype, **extra),
+            x.to(device=device, dtype=None, **extra),
+        ]
+        return [(each.device == x.device, each is x, each.dtype, each.tolist()) for each in results]
+
+    assert moves("cuda") == moves("cpu")
+
+
 def test_factories(second_card):
     x = torch.ones(2)
     made = [

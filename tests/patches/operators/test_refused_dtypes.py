@@ -266,9 +266,10 @@ def test_the_first_tensor_of_a_high_rank_works_however_it_arose(name):
 @pytest.mark.parametrize(
     "function", [torch.Tensor.__matmul__, torch.matmul, torch.Tensor.__mul__, torch.Tensor.__sub__]
 )
-def test_an_index_may_add_several_dimensions_before_arithmetic(function):
+@pytest.mark.parametrize("kind", [torch.Tensor.detach, torch.nn.Parameter])
+def test_an_index_may_add_several_dimensions_before_arithmetic(function, kind):
     x = torch.randn([2] * 5)
-    host, card = (function(each[0, 0, 0], each[:, None, :, None, :, None, None]) for each in (x, x.cuda()))
+    host, card = (function(kind(each[0, 0, 0]), each[:, None, :, None, :, None, None]) for each in (x, x.cuda()))
     torch.testing.assert_close(card.cpu(), host)
 
 

@@ -40,20 +40,24 @@ def _factory(original: Callable[..., Any], is_sized: bool) -> Callable[..., Any]
 
     # Every tensor that a program makes passes here, so the usual cases make no further call.
     def factory(*args: Any, **kwargs: Any) -> Any:
-        is_usual = True
-        if size_place:
-            size = args[size_place] if -size_place <= len(args) <= PLAIN_RANK else None
-            is_usual = type(size) is int or (isinstance(size, _SEQUENCES) and len(size) <= PLAIN_RANK)
         if "device" in kwargs:
             device = kwargs["device"]
             if type(device) is Device:
                 kwargs["device"] = npu_of(device_code(device), device)
             else:
                 kwargs["device"] = npu_of(device, device) if type(device) is str else to_npu(device)
-            is_usual = is_usual and not copies_a_dtype
-        if not is_usual or "memory_format" in kwargs or ("dtype" in kwargs and kwargs["dtype"] in WATCHED):
+            if copies_a_dtype:
+                return _unusual(original, size_place, args, kwargs)
+        if size_place:
+            size = args[size_place] if -size_place <= len(args) <= PLAIN_RANK else None
+            if type(size) is not int and not (isinstance(size, _SEQUENCES) and len(size) <= PLAIN_RANK):
+                return _unusual(original, size_place, args, kwargs)
+        if not kwargs:
+            made = original(*args)  # torch parses even an empty dict slowly.
+        elif "memory_format" in kwargs or ("dtype" in kwargs and kwargs["dtype"] in WATCHED):
             return _unusual(original, size_place, args, kwargs)
-        made = original(*args, **kwargs) if kwargs else original(*args)  # torch parses even an empty dict slowly.
+        else:
+            made = original(*args, **kwargs)
         if is_sized or type(made) is not tensor_type or in_function_mode():
             return made
         return rare_tensors.record(made) if made.dtype in WATCHED or made.ndim > PLAIN_RANK else made

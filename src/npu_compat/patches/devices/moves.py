@@ -41,7 +41,8 @@ def apply(edits: Edits) -> None:
 def _to(original: Callable[..., Any]) -> Callable[..., Any]:
     npu_of, tensor_type, dtype_type, watched = NPU_OF.get, torch.Tensor, torch.dtype, rare_tensors.WATCHED
 
-    # Models call this in every layer, so the usual cases make no further call.
+    # Models call this in every layer, so the usual cases make no further call. They also name their keywords, because
+    # unpacking a dict costs as much as the rest of the wrapper.
     def to(self: torch.Tensor, target: Any = _NOT_GIVEN, second: Any = _NOT_GIVEN, /, *rest: Any, **kwargs: Any) -> Any:
         kind = type(target)
         if kind is Device:
@@ -51,19 +52,35 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
         elif kind is dtype_type:
             if second is not _NOT_GIVEN or kwargs or target in watched:
                 return _unusual_to(original, self, (target, second, *rest), kwargs)
-        elif target is _NOT_GIVEN and type(kwargs.get("device")) is Device:
-            device = kwargs["device"]
-            kwargs["device"] = npu_of(device_code(device), device)
-        elif kind is not tensor_type:
+        elif kind is not tensor_type and (target is not _NOT_GIVEN or not kwargs):
             return _unusual_to(original, self, (to_npu(target), second, *rest), kwargs)
-        if not kwargs and second is _NOT_GIVEN:
-            moved = original(self, target)
+        if not kwargs:
+            if second is _NOT_GIVEN:
+                moved = original(self, target)
+            elif rest or second in watched:
+                return _unusual_to(original, self, (target, second, *rest), kwargs)
+            else:
+                moved = original(self, target, second)
+        elif target is _NOT_GIVEN:
+            device, dtype = kwargs.get("device"), kwargs.get("dtype")
+            if dtype in watched:
+                return _unusual_to(original, self, (), kwargs)
+            if type(device) is Device and len(kwargs) == 2 and dtype:
+                moved = original(self, device=npu_of(device_code(device), device), dtype=dtype)
+            elif type(device) is Device and len(kwargs) == 1:
+                moved = original(self, device=npu_of(device_code(device), device))
+            elif dtype and len(kwargs) == 1:
+                moved = original(self, dtype=dtype)
+            else:
+                return _unusual_to(original, self, (), kwargs)
+        elif second is _NOT_GIVEN and len(kwargs) == 1 and "non_blocking" in kwargs:
+            moved = original(self, target, non_blocking=kwargs["non_blocking"])
         elif rest or second in watched or "memory_format" in kwargs or kwargs.get("dtype") in watched:
             return _unusual_to(original, self, (target, second, *rest), kwargs)
-        elif second is not _NOT_GIVEN:
-            moved = original(self, target, second, **kwargs) if kwargs else original(self, target, second)
+        elif second is _NOT_GIVEN:
+            moved = original(self, target, **kwargs)
         else:
-            moved = original(self, **kwargs) if target is _NOT_GIVEN else original(self, target, **kwargs)
+            moved = original(self, target, second, **kwargs)
         if moved is not self and type(moved) is tensor_type and (moved.dtype in watched or moved.ndim > PLAIN_RANK):
             rare_tensors.record(moved)
         return moved

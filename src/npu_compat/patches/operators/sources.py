@@ -29,7 +29,7 @@ GIVE_A_DTYPE: dict[str, torch.dtype] = {
 # A complex number, or a float64 scalar on the CPU, can give its dtype to the result of these.
 _ARITHMETIC = ("add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "pow", "ldexp")
 _ADD_DIMENSIONS = ("unsqueeze", "unflatten", "unfold", "stack", "as_strided")
-_OPERATOR_METHODS = ("__add__", "__radd__", "__sub__", "__mul__", "__rmul__", "__truediv__", "__matmul__")
+_OPERATOR_METHODS = ("__add__", "__radd__", "__sub__", "__mul__", "__rmul__", "__truediv__")
 _CASTS = ("float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble", "chalf")
 
 
@@ -45,7 +45,8 @@ def apply(edits: Edits) -> None:
     for name in ("repeat", "tile", "broadcast_to"):
         _wrap_everywhere(edits, name, _repeating)
     _wrap_everywhere(edits, "kron", _kron)
-    _wrap_everywhere(edits, "matmul", _matmul)
+    _wrap_everywhere(edits, "matmul", _recording_ranks)
+    torch_private.wrap_tensor_method(edits, "__matmul__", _matmul_method)
     for name in _OPERATOR_METHODS:
         torch_private.wrap_tensor_method(edits, name, _operator_method)
     # torch builds this method from the unwrapped `pow`. Its other Python operator methods call what is wrapped above.
@@ -106,37 +107,48 @@ def _recording(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operator_method(original: Callable[..., Any]) -> Callable[..., Any]:
-    tensor_type, unusual = torch.Tensor, _recording(original)
+    tensor_type, unusual = torch.Tensor, _recording(_recording_ranks(original))
 
     def operator_method(self: torch.Tensor, other: Any) -> Any:
-        if type(self) is not tensor_type or in_function_mode():
+        if type(self) is not tensor_type or in_function_mode() or self.ndim > PLAIN_RANK:
             return unusual(self, other)
-        if self.ndim > PLAIN_RANK or (type(other) is tensor_type and other.ndim > PLAIN_RANK):
-            record(self)  # No wrapper sees the dimensions that an index adds with None.
-            record(other)
+        if type(other) is tensor_type and other.ndim > PLAIN_RANK:
+            return unusual(self, other)
         made = original(self, other)
         return record(made) if type(made) is tensor_type and made.dtype in WATCHED else made
 
     return operator_method
 
 
-def _matmul(original: Callable[..., Any]) -> Callable[..., Any]:
+def _matmul_method(original: Callable[..., Any]) -> Callable[..., Any]:
+    tensor_type, unusual = torch.Tensor, _recording_ranks(original)
+
+    def matmul_method(self: torch.Tensor, other: Any) -> Any:
+        if type(self) is not tensor_type or type(other) is not tensor_type or in_function_mode():
+            return unusual(self, other)
+        return unusual(self, other) if self.ndim > PLAIN_RANK or other.ndim > PLAIN_RANK else original(self, other)
+
+    return matmul_method
+
+
+def _recording_ranks(original: Callable[..., Any]) -> Callable[..., Any]:
     tensor_type = torch.Tensor
 
-    def matmul(*args: Any, **kwargs: Any) -> Any:
-        for factor in args:
-            if type(factor) is tensor_type and not in_function_mode() and factor.ndim > PLAIN_RANK:
-                record(factor)
+    # The operands are recorded first, because no wrapper sees the dimensions that an index adds with None.
+    def recording_ranks(*args: Any, **kwargs: Any) -> Any:
+        for operand in args:
+            if type(operand) is tensor_type and not in_function_mode() and operand.ndim > PLAIN_RANK:
+                record(operand)
         return original(*args, **kwargs) if kwargs else original(*args)
 
-    return matmul
+    return recording_ranks
 
 
 def _reshaping(original: Callable[..., Any]) -> Callable[..., Any]:
-    recording = _recording(original)
+    recording, usual_lengths = _recording(original), frozenset(range(2, PLAIN_RANK + 2))
 
     def reshaping(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and 1 < len(args) <= PLAIN_RANK + 1 and type(args[1]) is int:
+        if not kwargs and len(args) in usual_lengths and type(args[1]) is int:
             return original(*args)
         return recording(*args, **kwargs)
 
@@ -168,13 +180,13 @@ def _kron(original: Callable[..., Any]) -> Callable[..., Any]:
 def _casting(original: Callable[..., Any]) -> Callable[..., Any]:
     tensor_type = torch.Tensor
 
-    def casting(self: torch.Tensor, **kwargs: Any) -> Any:
-        if not kwargs:
+    def casting(self: torch.Tensor, *, memory_format: Any = None) -> Any:
+        if memory_format is None:
             made = original(self)
-        elif "memory_format" in kwargs and on_card(self):  # torch_npu refuses channels_last here.
-            made = torch.Tensor.to(original(self), **kwargs)
+        elif on_card(self):  # torch_npu refuses channels_last here.
+            made = torch.Tensor.to(original(self), memory_format=memory_format)
         else:
-            made = original(self, **kwargs)
+            made = original(self, memory_format=memory_format)
         if made is not self and type(made) is tensor_type and made.dtype in WATCHED:
             record(made)
         return made
