@@ -19,6 +19,10 @@ SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidd
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
 LEFT = padding("....111111111111", "1111111111111111")
 TOLERANCE = 2e-2  # The old flash-attn classes take half precision only.
+IS_4_42 = transformers.__version__.startswith("4.42.")
+with_gemma_2 = pytest.mark.skipif(
+    predates("transformers", (4, 43)), reason="Gemma 2 came in 4.42, and misread its cache there"
+)
 each_name = pytest.mark.parametrize("name", [FLASH, "sdpa"])
 
 
@@ -79,7 +83,7 @@ def test_packed_samples_stay_apart_wherever_they_do_on_cuda(twins, name):
 def test_a_window(twins, name):
     eager, fused = twins(name, "Mistral", sliding_window=5)
     mask = LEFT
-    if name == FLASH and predates("transformers", (4, 43)) and not predates("transformers", (4, 42)):
+    if name == FLASH and IS_4_42:
         eager.config.sliding_window = 6  # This release gives flash-attn one more key than its eager attention sees.
     keep = mask.bool()
     close(fused(text(2).cuda(), mask.cuda()).logits.cpu()[keep], eager(text(2), mask).logits[keep], TOLERANCE)
@@ -95,7 +99,7 @@ def test_generation(twins, name):
     close(torch.stack(actual.logits), torch.stack(expected.logits), TOLERANCE)
 
 
-@pytest.mark.skipif(predates("transformers", (4, 42)), reason="Gemma 2 came in 4.42")
+@with_gemma_2
 @pytest.mark.skipif(transformers.__version__.startswith("4.52."), reason="it gives flash-attn a dense mask")
 def test_gemma_2_generates_with_its_own_cache_and_no_notice(twins):
     eager, fused = twins(FLASH, "Gemma2", head_dim=16, attn_logit_softcapping=None)
@@ -105,7 +109,7 @@ def test_gemma_2_generates_with_its_own_cache_and_no_notice(twins):
     assert not routes.snapshot()["fallbacks"]
 
 
-@pytest.mark.skipif(predates("transformers", (4, 42)), reason="Gemma 2 came in 4.42")
+@with_gemma_2
 def test_gemma_2_generates_past_its_window_rightly_or_not_at_all(twins):
     eager, fused = twins(FLASH, "Gemma2", head_dim=16, attn_logit_softcapping=None, sliding_window=5)
     options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
@@ -117,6 +121,14 @@ def test_gemma_2_generates_past_its_window_rightly_or_not_at_all(twins):
         close(actual, eager(text(2), use_cache=False).logits[:, -1], TOLERANCE)
 
 
+@pytest.mark.skipif(predates("transformers", (4, 42)), reason="Gemma 2 came in 4.42")
+@pytest.mark.filterwarnings("ignore:npu_compat. .* gemma2 loses its window")
+def test_gemma_2_gets_a_notice_only_where_it_misreads_its_cache(twins):
+    twins(FLASH, "Gemma2", head_dim=16)
+    assert [each["what"] for each in routes.snapshot()["fallbacks"]] == ["gemma2 attention"] * IS_4_42
+
+
+@pytest.mark.skipif(IS_4_42, reason="its PaliGemma refuses flash attention")
 @pytest.mark.skipif(
     predates("transformers", (4, 41)) or not predates("transformers", (4, 54)), reason="later releases keep the prefix"
 )

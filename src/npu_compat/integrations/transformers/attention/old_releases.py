@@ -66,6 +66,10 @@ def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
         if config._attn_implementation == FLASH and name in _HAVE_BIDIRECTIONAL_SPANS:
             why = f'under "{FLASH}", {name} attends causally to its images, as on CUDA. "sdpa" does not.'
             routes.fallback("wrong", f"{name} attention", why)
+        # https://github.com/huggingface/transformers/blob/v4.42.4/src/transformers/models/gemma2/modeling_gemma2.py#L467
+        if config._attn_implementation == FLASH and name == "gemma2" and predates("transformers", (4, 43)):
+            why = f'under "{FLASH}", gemma2 loses its window and softcap, and misreads its cache, as on CUDA.'
+            routes.fallback("wrong", "gemma2 attention", f'{why} Use "eager", or transformers 4.53 or later.')
         if given.arguments.get("device_map") is None:  # The check then only asks for a CUDA device, and raises.
             given.arguments["check_device_map"] = False
         return original(*given.args, **given.kwargs)
