@@ -41,7 +41,7 @@ def write_source(folder, shards, shard_bytes):
         weight_map |= dict.fromkeys(tensors, file)
     scheme = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
     (folder / "config.json").write_text(json.dumps({"torch_dtype": "bfloat16", "quantization_config": scheme}))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def measure(*arguments):
