@@ -225,6 +225,7 @@ def test_a_fallback_is_counted_in_a_namespace_that_comes_later_until_it_gets_an_
         assert torch.ops.latecomer.twice(torch.ones(1, device="cuda")).item() == 2
     finally:
         edits.undo()
+        library._destroy()
     assert counts(routes.snapshot()) == {"latecomer::twice": 1}
 
 

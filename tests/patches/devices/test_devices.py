@@ -168,16 +168,18 @@ def test_a_custom_operator_for_cuda_runs():
 
 @pytest.mark.filterwarnings("ignore:Warning only once")
 def test_a_library_kernel_for_cuda_runs_until_the_npu_has_its_own():
-    library, one = torch.library.Library("npu_compat_library", "DEF"), torch.ones(1).cuda()
-    for name in ("later", "earlier"):
-        library.define(f"{name}(Tensor x) -> Tensor")
-    library.impl("earlier", lambda x: x * 3, "PrivateUse1")
-    for name in ("later", "earlier"):
-        library.impl(name, lambda x: x * 2, "CUDA")
-    operators = torch.ops.npu_compat_library
-    assert (operators.later(one).item(), operators.earlier(one).item()) == (2, 3)
-    library.impl("later", lambda x: x * 4, "PrivateUse1")
-    assert operators.later(one).item() == 4
+    one = torch.ones(1).cuda()
+    # A library that is merely collected leaves dead operators in torch.ops, on which a later export fails.
+    with torch.library._scoped_library("npu_compat_library", "DEF") as library:
+        for name in ("later", "earlier"):
+            library.define(f"{name}(Tensor x) -> Tensor")
+        library.impl("earlier", lambda x: x * 3, "PrivateUse1")
+        for name in ("later", "earlier"):
+            library.impl(name, lambda x: x * 2, "CUDA")
+        operators = torch.ops.npu_compat_library
+        assert (operators.later(one).item(), operators.earlier(one).item()) == (2, 3)
+        library.impl("later", lambda x: x * 4, "PrivateUse1")
+        assert operators.later(one).item() == 4
 
 
 def test_a_packed_sequence_is_cuda():
