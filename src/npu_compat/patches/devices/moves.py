@@ -67,8 +67,9 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
                 return _unusual_to(original, self, (), kwargs)
             if type(device) is Device and len(kwargs) == 2 and dtype:
                 moved = original(self, device=npu_of(device_code(device), device), dtype=dtype)
-            elif type(device) is Device and len(kwargs) == 1:
-                moved = original(self, device=npu_of(device_code(device), device))
+            elif type(device) is Device and "memory_format" not in kwargs:
+                kwargs["device"] = npu_of(device_code(device), device)
+                moved = original(self, **kwargs)
             elif dtype and len(kwargs) == 1:
                 moved = original(self, dtype=dtype)
             else:
