@@ -68,10 +68,18 @@ def test_each_way_to_write_a_move_gives_the_cpus_result(device_of, dtype, extra)
             x.to(device=device, dtype=dtype, **extra),
             x.to(device=None, dtype=dtype, **extra),
             x.to(device=device, dtype=None, **extra),
+            x.to(tensor=x, **extra),
         ]
         return [(each.device == x.device, each is x, each.dtype, each.tolist()) for each in results]
 
     assert moves("cuda") == moves("cpu")
+
+
+@pytest.mark.parametrize("extra", [{}, {"device": torch.device("cpu")}], ids=str)
+def test_a_tensor_given_as_a_dtype_gets_torchs_own_error(extra):
+    x = torch.ones(2, device="cuda")
+    with pytest.raises(TypeError, match="invalid combination"):
+        x.to(dtype=x, **extra)
 
 
 def test_factories(second_card):

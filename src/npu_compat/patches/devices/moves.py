@@ -65,12 +65,12 @@ def _to(original: Callable[..., Any]) -> Callable[..., Any]:
             device, dtype = kwargs.get("device"), kwargs.get("dtype")
             if dtype in watched:
                 return _unusual_to(original, self, (), kwargs)
-            if type(device) is Device and len(kwargs) == 2 and dtype:
+            if type(device) is Device and len(kwargs) == 2 and dtype is not None:
                 moved = original(self, device=npu_of(device_code(device), device), dtype=dtype)
             elif type(device) is Device and "memory_format" not in kwargs:
                 kwargs["device"] = npu_of(device_code(device), device)
                 moved = original(self, **kwargs)
-            elif dtype and len(kwargs) == 1:
+            elif dtype is not None and len(kwargs) == 1:
                 moved = original(self, dtype=dtype)
             else:
                 return _unusual_to(original, self, (), kwargs)
@@ -99,7 +99,7 @@ def _unusual_to(original: Callable[..., Any], tensor: Any, args: tuple[Any, ...]
     device = kwargs.get("device")
     if device is not None:
         kwargs["device"] = to_npu(device)
-    elif _needs_its_device_named(tensor, args, kwargs):
+    elif "tensor" not in kwargs and _needs_its_device_named(tensor, args, kwargs):
         if not args:
             kwargs["device"] = tensor.device
         elif args[0] is None or isinstance(args[0], torch.dtype | type):
