@@ -26,6 +26,7 @@ NOT_NEEDED_BY_RELEASE = {
     ("torch", "2.13."): {"out-dtype"},
     ("torch", ("2.5.", "2.6.", "2.7.")): {"grouped-mm"},
     ("transformers", "4."): {"transformers-experts", "transformers-int8-experts", "transformers-video"},
+    ("transformers", ("4.53.", "4.57.", "5.")): {"transformers-generation"},
     ("transformers", "4.53."): {
         "qwen3-vl-experts",
         "gpt-oss-experts",

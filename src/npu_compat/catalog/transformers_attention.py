@@ -23,6 +23,12 @@ PATCHES: tuple[Patch, ...] = (
         '`attn_implementation="npu_fused"` exists, and `"flash_attention_2"` keeps image spans.',
     ),
     Patch(
+        "transformers-generation",
+        "transformers.generation.utils",
+        "integrations.transformers.attention.generation:drop_boundaries",
+        "In transformers 4.54 and 4.55, an unpadded batch generates rightly under flash attention.",
+    ),
+    Patch(
         "transformers-paligemma",
         "transformers.models.paligemma.modeling_paligemma",
         "integrations.transformers.attention.paligemma:keep_prefix",

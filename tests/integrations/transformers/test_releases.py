@@ -20,8 +20,10 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range
 LEFT = padding("....111111111111", "1111111111111111")
 TOLERANCE = 2e-2  # The old flash-attn classes take half precision only.
 IS_4_42 = transformers.__version__.startswith("4.42.")
+HAS_BROKEN_GEMMA_2 = transformers.__version__.startswith(("4.42.", "4.43.", "4.44.0"))
 with_gemma_2 = pytest.mark.skipif(
-    predates("transformers", (4, 43)), reason="Gemma 2 came in 4.42, and misread its cache there"
+    predates("transformers", (4, 42)) or HAS_BROKEN_GEMMA_2,
+    reason="Gemma 2 came in 4.42, and misread its cache until 4.44.1",
 )
 each_name = pytest.mark.parametrize("name", [FLASH, "sdpa"])
 
@@ -91,11 +93,12 @@ def test_a_window(twins, name):
 
 
 @each_name
-def test_generation(twins, name):
+@pytest.mark.parametrize("mask", [LEFT, torch.ones_like(LEFT)], ids=["padded", "unpadded"])
+def test_generation(twins, name, mask):
     eager, fused = twins(name)
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
-    expected = eager.generate(text(2), attention_mask=LEFT, **options)
-    actual = fused.generate(text(2).cuda(), attention_mask=LEFT.cuda(), **options)
+    expected = eager.generate(text(2), attention_mask=mask, **options)
+    actual = fused.generate(text(2).cuda(), attention_mask=mask.cuda(), **options)
     close(torch.stack(actual.logits), torch.stack(expected.logits), TOLERANCE)
 
 
@@ -123,14 +126,14 @@ def test_gemma_2_generates_past_its_window_rightly_or_not_at_all(twins):
 
 @pytest.mark.skipif(predates("transformers", (4, 42)), reason="Gemma 2 came in 4.42")
 @pytest.mark.filterwarnings("ignore:npu_compat. .* gemma2 loses its window")
-def test_gemma_2_gets_a_notice_only_where_it_misreads_its_cache(twins):
+def test_gemma_2_gets_a_notice_only_where_it_loses_its_window(twins):
     twins(FLASH, "Gemma2", head_dim=16)
-    assert [each["what"] for each in routes.snapshot()["fallbacks"]] == ["gemma2 attention"] * IS_4_42
+    assert [each["what"] for each in routes.snapshot()["fallbacks"]] == ["gemma2 attention"] * HAS_BROKEN_GEMMA_2
 
 
-@pytest.mark.skipif(IS_4_42, reason="its PaliGemma refuses flash attention")
 @pytest.mark.skipif(
-    predates("transformers", (4, 41)) or not predates("transformers", (4, 54)), reason="later releases keep the prefix"
+    predates("transformers", (4, 46)) or not predates("transformers", (4, 54)),
+    reason="later releases keep the prefix, and earlier ones refuse flash attention",
 )
 def test_paligemma_is_said_to_lose_its_prefix():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

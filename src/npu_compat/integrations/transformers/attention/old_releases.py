@@ -56,9 +56,8 @@ def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def choose(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs)
-        config = given.arguments["config"]
+        config, release = given.arguments["config"], sys.modules["transformers"].__version__
         if config._attn_implementation == FUSED:
-            release = sys.modules["transformers"].__version__
             raise ValueError(f'"{FUSED}" needs transformers 4.54 or later. With {release}, use "{FLASH}".')
         if is_another_flash(config._attn_implementation):
             config._attn_implementation = FLASH
@@ -67,8 +66,9 @@ def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
             why = f'under "{FLASH}", {name} attends causally to its images, as on CUDA. "sdpa" does not.'
             routes.fallback("wrong", f"{name} attention", why)
         # https://github.com/huggingface/transformers/blob/v4.42.4/src/transformers/models/gemma2/modeling_gemma2.py#L467
-        if config._attn_implementation == FLASH and name == "gemma2" and predates("transformers", (4, 43)):
-            why = f'under "{FLASH}", gemma2 loses its window and softcap, and misreads its cache, as on CUDA.'
+        loses_its_window = name == "gemma2" and (predates("transformers", (4, 44)) or release == "4.44.0")
+        if config._attn_implementation == FLASH and loses_its_window:
+            why = f'under "{FLASH}", gemma2 loses its window and misreads its cache, as on CUDA.'
             routes.fallback("wrong", "gemma2 attention", f'{why} Use "eager", or transformers 4.53 or later.')
         if given.arguments.get("device_map") is None:  # The check then only asks for a CUDA device, and raises.
             given.arguments["check_device_map"] = False
