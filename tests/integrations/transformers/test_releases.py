@@ -102,6 +102,15 @@ def test_generation(twins, name, mask):
     close(torch.stack(actual.logits), torch.stack(expected.logits), TOLERANCE)
 
 
+def test_generation_never_replaces_the_users_boundaries(twins):
+    _, fused = twins(FLASH)
+    ids, given = text(2).cuda(), torch.tensor([0, 16, 32], dtype=torch.int32).cuda()
+    inputs = fused.prepare_inputs_for_generation(
+        ids, attention_mask=torch.ones_like(ids), cache_position=torch.arange(16).cuda(), cu_seq_lens_k=given
+    )
+    assert inputs.get("cu_seq_lens_k", given) is given  # The oldest releases pass no such keyword on.
+
+
 @with_gemma_2
 @pytest.mark.skipif(transformers.__version__.startswith("4.52."), reason="it gives flash-attn a dense mask")
 def test_gemma_2_generates_with_its_own_cache_and_no_notice(twins):

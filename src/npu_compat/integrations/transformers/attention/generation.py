@@ -13,7 +13,7 @@ from npu_compat.core.edits import Edits
 from npu_compat.core.library_releases import predates
 from npu_compat.core.table import Skip
 
-_BOUNDARIES = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"})
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def drop_boundaries(edits: Edits) -> None:
@@ -26,6 +26,8 @@ def drop_boundaries(edits: Edits) -> None:
 def _prepare(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
     """Each row is one sample, so attention needs no boundaries. Those that the user gave are kept."""
     inputs = original(*args, **kwargs)
-    for name in _BOUNDARIES.difference(kwargs):
+    for name in _BOUNDARIES:
         inputs.pop(name, None)
+        if name in kwargs:
+            inputs[name] = kwargs[name]
     return inputs
